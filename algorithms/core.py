@@ -1,0 +1,156 @@
+"""What learners, data and the trial loop agree on: keys, batches, tasks and the learner."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+"""Tensors by name, such as `0.weight` or `head.bias`."""
+
+State = Any
+"""Dicts and lists of tensors and plain numbers. The trial loop saves and restores it."""
+
+Metrics = Mapping[str, Tensor | float]
+"""Numbers for the learning curve. Tensors are read only when a point is recorded."""
+
+Rate = Annotated[float, "rate"]
+"""A learner's field that only enters arithmetic, so that one captured step serves any value."""
+
+Predictor = Callable[[Tensor], Tensor]
+"""Inputs `[tasks, n, ...]` to logits or regression values `[tasks, n, outputs]`."""
+
+
+@dataclass(frozen=True)
+class Key:
+    """A source of randomness named by its path, such as (seed, step, purpose).
+
+    Nothing is consumed by drawing from it, so a resumed run has no generator to restore.
+    """
+
+    path: tuple[int | str, ...]
+
+    def __truediv__(self, part: int | str) -> "Key":
+        return Key((*self.path, part))
+
+    def generator(self) -> np.random.Generator:
+        digest = hashlib.blake2b("/".join(map(str, self.path)).encode(), digest_size=16).digest()
+        return np.random.default_rng(int.from_bytes(digest))
+
+
+class Batch(NamedTuple):
+    """Examples of several tasks."""
+
+    inputs: Tensor  # [tasks, n, height, width, channels] in 0..1, or [tasks, n, features]
+    targets: Tensor  # [tasks, n, outputs]: one-hot labels or regression values
+
+    @property
+    def outputs(self) -> int:
+        return self.targets.shape[-1]
+
+
+class Episodes(NamedTuple):
+    """Support and query examples of several tasks.
+
+    Few-shot training episodes list their images label by label, so that a prefix is a sub-task.
+    """
+
+    support: Batch
+    query: Batch
+    classes: Tensor | None = None  # [tasks, ways]: the training class behind each label
+
+
+def to_inputs(stored: Tensor) -> Tensor:
+    """Network inputs from stored rows, which are uint8 pixels or floating-point features."""
+    inputs = stored.to(torch.get_default_dtype())
+    return inputs.div_(255) if stored.dtype == torch.uint8 else inputs
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Send a small array without waiting for the work that is queued on a GPU."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The training images of one classification task, as references into a shared pool."""
+
+    pool: Tensor  # [images, ...]: never written to
+    rows: NDArray[np.int64]
+    labels: NDArray[np.int64]  # 0 to ways - 1, one for each row
+    ways: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def _by_label(self) -> list[NDArray[np.intp]]:
+        return [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
+
+    def take(self, positions: NDArray[np.intp], outputs: int | None = None) -> Batch:
+        """A batch of this one task. `outputs` pads the labels, for tasks batched together."""
+        device = self.pool.device
+        inputs = to_inputs(self.pool.index_select(0, to_device(self.rows[positions], device)))
+        labels = to_device(self.labels[positions], device)
+        targets = labels[:, None] == torch.arange(outputs or self.ways, device=device)
+        return Batch(inputs[None], targets[None].to(inputs.dtype))
+
+    def balanced(self, key: Key, size: int, parts: int = 1) -> list[NDArray[np.intp]]:
+        """Positions of `parts` class-balanced minibatches that have no image in common.
+
+        A class with too few images repeats them within a part; with one image, across parts too.
+        """
+        random = key.generator()
+        each = -(-size // len(self._by_label))
+        columns = []
+        for label in random.permutation(len(self._by_label))[:size]:
+            members = self._by_label[label]
+            drawn = random.choice(members, min(len(members), each * parts), replace=False)
+            shares = [drawn[part % len(drawn) :: parts] for part in range(parts)]
+            columns.append([share[np.arange(each) % len(share)] for share in shares])
+        return list(np.array(columns).transpose(1, 2, 0).reshape(parts, -1)[:, :size])
+
+    def episode(self, key: Key, size: int, outputs: int | None = None) -> Episodes:
+        """Disjoint support and query minibatches of `size` images each."""
+        support, query = self.balanced(key, size, parts=2)
+        return Episodes(self.take(support, outputs), self.take(query, outputs))
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    """Batches of equal shape, along the task axis."""
+    return Batch(*(torch.cat(tensors) for tensors in zip(*batches, strict=True)))
+
+
+Lesson = TypeVar("Lesson", contravariant=True)
+Examples = TypeVar("Examples", contravariant=True)
+
+
+class Learner(Protocol[Lesson, Examples]):
+    """A frozen dataclass of settings with three pure methods. None changes the state it is given."""
+
+    def init(self, key: Key) -> State:
+        """The state before any learning."""
+
+    def learn(self, state: State, lesson: Lesson, key: Key) -> tuple[State, Metrics]:
+        """One step: a meta-batch of episodes, or the stream so far, which ends in the new task."""
+
+    def adapt(self, state: State, examples: Examples, key: Key) -> Predictor:
+        """Fit labelled examples. Test inputs go to the predictor, so they cannot steer the fit."""
+
+
+OnlineLearner = Learner[Sequence[Task], Task]
+EpisodicLearner = Learner[Episodes, Batch]
+
+
+@runtime_checkable
+class HasPathways(Protocol):
+    """A learner with a block graph, which the report then draws."""
+
+    def pathways(self, state: State) -> list[list[int]]:
+        """For each task so far, the block that it uses in each layer."""

@@ -1,0 +1,172 @@
+"""A network is a description; its weights are passed in, with a leading task axis.
+
+Names: `L.weight`, `L.scale` and `L.shift` (or `L.bias`) for layer L; `head.weight` and
+`head.bias`; optionally `L.mix`, logits over a layer's parallel blocks, and `omega.weight` and
+`omega.bias`, a 1x1 convolution in front of the head.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from metatrail.algorithms.blocks import Statistics, conv_block, linear
+from metatrail.algorithms.core import Batch, Key, Predictor, Weights
+
+HeadStart = Literal["zero", "random"]
+
+
+@dataclass(frozen=True)
+class Network:
+    """`depth` blocks and a linear head: conv blocks on images, linear blocks on vectors."""
+
+    input_shape: tuple[int, ...]  # (height, width, channels) or (features,)
+    width: int = 32
+    depth: int = 4
+    regression: bool = False
+    smoothing: float = 0.0
+    transductive: bool = False  # normalise test images by their own batch, as MAML's code does
+    blocks: tuple[int, ...] = ()  # parallel blocks in each layer, averaged: the -Large forms
+    device: str = "cpu"
+    pretrained: Weights | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def convolutional(self) -> bool:
+        return len(self.input_shape) == 3
+
+    @property
+    def channels(self) -> int:
+        """Channels of the last feature map."""
+        return self.width if self.depth else self.input_shape[-1]
+
+    @property
+    def feature_size(self) -> int:
+        return self.channels * math.prod(side >> self.depth for side in self.input_shape[:-1])
+
+    def tensor(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.get_default_dtype(), device=self.device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.device)
+
+    def uniform(self, key: Key, *shape: int) -> Tensor:
+        """PyTorch's default start for a weight of shape `[out, in, ...]`."""
+        bound = math.prod(shape[1:]) ** -0.5
+        return self.tensor(key.generator().uniform(-bound, bound, shape))
+
+    def new_block(self, key: Key, layer: int) -> Weights:
+        """One block: the pretrained one if the experiment has pre-training, else a random one."""
+        if self.pretrained is not None:
+            return select(self.pretrained, f"{layer}.")
+        inputs = self.width if layer else self.input_shape[-1]
+        if not self.convolutional:
+            weight = self.uniform(key, self.width, inputs)
+            return {f"{layer}.weight": weight, f"{layer}.bias": self.zeros(self.width)}
+        return {
+            f"{layer}.weight": self.uniform(key, self.width, inputs, 3, 3),
+            f"{layer}.scale": self.zeros(self.width) + 1,
+            f"{layer}.shift": self.zeros(self.width),
+        }
+
+    def new_body(self, key: Key) -> Weights:
+        body: Weights = {}
+        for layer, count in enumerate(self.blocks or (1,) * self.depth):
+            body |= side_by_side([self.new_block(key / layer / n, layer) for n in range(count)])
+        return body
+
+    def new_head(self, key: Key, outputs: int, start: HeadStart = "zero") -> Weights:
+        shape = (outputs, self.feature_size)
+        weight = self.zeros(*shape) if start == "zero" else self.uniform(key / "head", *shape)
+        return {"head.weight": weight, "head.bias": self.zeros(outputs)}
+
+    def features(
+        self, weights: Weights, inputs: Tensor, statistics: Sequence[Statistics] = ()
+    ) -> Tensor:
+        """What the head sees, `[tasks, n, features]`; by the batch's statistics unless given."""
+        return self._forward(weights, inputs, statistics)[0]
+
+    def __call__(
+        self, weights: Weights, inputs: Tensor, statistics: Sequence[Statistics] = ()
+    ) -> Tensor:
+        features = self.features(weights, inputs, statistics)
+        return linear(features, weights["head.weight"], weights["head.bias"])
+
+    def error(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Mean squared error or mean cross-entropy of each task, `[tasks]`."""
+        if self.regression:
+            return (outputs - targets).square().mean((1, 2))
+        if self.smoothing:
+            targets = targets * (1 - self.smoothing) + self.smoothing / targets.shape[-1]
+        return (outputs.log_softmax(-1) * targets).sum((1, 2)) / -targets.shape[1]
+
+    def loss(self, weights: Weights, batch: Batch) -> Tensor:
+        return self.error(self(weights, batch.inputs), batch.targets)
+
+    @torch.no_grad()
+    def embedder(self, weights: Weights, training_inputs: Tensor) -> Predictor:
+        """Features of test inputs, normalised by the statistics of the task's training inputs."""
+        statistics = [] if self.transductive else self._forward(weights, training_inputs, ())[1]
+        return torch.no_grad()(lambda inputs: self.features(weights, inputs, statistics))
+
+    def predictor(self, weights: Weights, training_inputs: Tensor) -> Predictor:
+        embed = self.embedder(weights, training_inputs)
+        weight, bias = weights["head.weight"].detach(), weights["head.bias"].detach()
+        return lambda inputs: linear(embed(inputs), weight, bias)
+
+    def _forward(
+        self, weights: Weights, inputs: Tensor, given: Sequence[Statistics]
+    ) -> tuple[Tensor, list[Statistics]]:
+        maps, used = inputs, []
+        for layer in range(self.depth):
+            weight = weights[f"{layer}.weight"]
+            if self.convolutional:
+                scale, shift = weights[f"{layer}.scale"], weights[f"{layer}.shift"]
+                statistics = given[layer] if given else None
+                maps, statistics = conv_block(maps, weight, scale, shift, statistics)
+                used.append(statistics)
+            else:
+                maps = linear(maps, weight, weights[f"{layer}.bias"]).relu()
+            if maps.shape[-1] > self.width:
+                maps = self._mix(maps, weights.get(f"{layer}.mix"))
+        if "omega.weight" in weights:
+            positions = maps.reshape(len(maps), -1, self.channels)
+            maps = linear(positions, weights["omega.weight"], weights["omega.bias"])
+        return maps.reshape(*inputs.shape[:2], -1), used
+
+    def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
+        blocks = maps.unflatten(-1, (-1, self.width))
+        if logits is None:
+            return blocks.mean(-2)
+        shares = logits.softmax(-1).view(len(maps), *[1] * (maps.dim() - 2), -1, 1)
+        return (blocks * shares).sum(-2)
+
+
+def select(weights: Weights, *prefixes: str) -> Weights:
+    return {name: value for name, value in weights.items() if name.startswith(prefixes)}
+
+
+def without(weights: Weights, *prefixes: str) -> Weights:
+    return {name: value for name, value in weights.items() if not name.startswith(prefixes)}
+
+
+def side_by_side(blocks: Sequence[Weights]) -> Weights:
+    """Parallel blocks of one layer as one wide block, whose outputs the network then mixes."""
+    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def separate(wide: Weights, count: int) -> list[Weights]:
+    """The inverse of `side_by_side`."""
+    return [{name: value.chunk(count)[n] for name, value in wide.items()} for n in range(count)]
+
+
+def per_task(weights: Weights, tasks: int) -> Weights:
+    """The same weights for every task, as views."""
+    return {name: value.expand(tasks, *value.shape) for name, value in weights.items()}
+
+
+def stack(weights: Sequence[Weights]) -> Weights:
+    """Each task's own weights along a new task axis."""
+    return {name: torch.stack([own[name] for own in weights]) for name in weights[0]}

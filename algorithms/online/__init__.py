@@ -1,0 +1,1 @@
+"""Learners that meet tasks one after another and are scored on each."""

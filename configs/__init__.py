@@ -1,0 +1,1 @@
+"""Hydra config groups: experiment, learner, search and budget."""

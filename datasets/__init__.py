@@ -1,0 +1,1 @@
+"""Images to tasks: sources, then Ray Data shards, then streams and episodes."""

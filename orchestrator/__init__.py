@@ -1,0 +1,1 @@
+"""The command line, and everything between a config and a stored, tracked sweep."""
