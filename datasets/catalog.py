@@ -1,0 +1,185 @@
+"""The way in: survey a data set without Ray, then load it through the cache."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metatrail.datasets.decoding import Job
+from metatrail.datasets.files import short_hash, some
+from metatrail.datasets.fitting import Fit, fit_episodes, fit_stream
+from metatrail.datasets.identity import without_copies
+from metatrail.datasets.records import Data, ImageClass, Listing, Picture, Request
+from metatrail.datasets.shards import Shard
+from metatrail.datasets.sources import regression
+from metatrail.datasets.specs import DataError, DataSpec, Kind
+
+__all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "survey"]
+
+VERSION = 1  # raise it when decoding, a look, a split or the drawing of tasks gives other results
+MAX_SIZE = 1024
+
+# For each source, its reader in `sources` and the kind of experiment that it serves.
+SOURCES: dict[str, tuple[str, Kind | None]] = {
+    "rainbow_digits": ("rainbow.digits", "online"),
+    "rainbow_mnist": ("rainbow.mnist", "online"),
+    "filtered_mini_imagenet": ("mini_imagenet.filtered", "online"),
+    "meta_dataset": ("domains.meta_dataset", "online"),
+    "fine_grained": ("domains.fine_grained", "online"),
+    "omniglot": ("omniglot.omniglot", "few_shot"),
+    "mini_imagenet": ("mini_imagenet.mini_imagenet", "few_shot"),
+    "sun": ("scenes.sun", "few_shot"),
+    "places": ("scenes.places", "few_shot"),
+    "regression": ("", "few_shot"),
+    "folder": ("folder.folder", None),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """All that is known of a data set before it is decoded."""
+
+    spec: DataSpec  # with every setting that follows from the data filled in
+    kind: Kind
+    fingerprint: str
+    input_shape: tuple[int, ...]
+    outputs: int  # the most ways of an online task; the training ways of a few-shot one
+    classes: int = 0  # few-shot training classes
+    shared_labels: bool = False
+    regression: bool = False
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # to be shown wherever results are
+    facts: list[str] = field(default_factory=list)
+    listing: Listing = field(default_factory=lambda: Listing([]), repr=False)
+    rows: list[ImageClass[int]] = field(default_factory=list, repr=False)
+    shard: Shard | None = field(default=None, repr=False)
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.shard.file_bytes if self.shard else 0
+
+
+def survey(
+    spec: DataSpec, kind: Kind, data_root: Path | None, images: Path | None, cache: Path
+) -> Survey:
+    """Find or download the data, split it, and check the settings against it."""
+    if spec.source not in SOURCES:
+        raise DataError(f"No data source is called {spec.source}. Choose from {some(SOURCES, 20)}.")
+    reader, serves = SOURCES[spec.source]
+    if serves not in (kind, None):
+        raise DataError(f"{spec.source} serves {serves} experiments, and this one is {kind}.")
+    if images is not None and spec.source != "folder":
+        raise DataError(
+            f"{spec.source} does not read images=. For your own images, use "
+            "experiment=folder_few_shot or experiment=folder_stream."
+        )
+    if spec.size and spec.size > MAX_SIZE:
+        raise DataError(f"data.size={spec.size} is over the limit of {MAX_SIZE} pixels.")
+    if spec.source == "regression":
+        fit = regression.fit(spec)
+        fingerprint, shape = short_hash(f"regression {VERSION}"), (regression.INPUTS,)
+        return Survey(
+            fit.spec, kind, fingerprint, shape, fit.outputs, regression=True, facts=fit.facts
+        )
+    module, function = reader.split(".")
+    read = getattr(import_module(f"metatrail.datasets.sources.{module}"), function)
+    return _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)))
+
+
+def needs_ray(survey: Survey, cache: Path) -> bool:
+    return survey.shard is not None and not survey.shard.is_cached(cache)
+
+
+def load(survey: Survey, cache: Path) -> Data:
+    """The decoded data. Where `needs_ray`, the caller has started Ray."""
+    if survey.shard is None:
+        return Data(np.empty((0, *survey.input_shape), np.float32), [], regression=True)
+    inputs, marks = survey.shard.load(cache)
+    # Files that differ, say in their metadata, can hold one image. Only decoding shows it.
+    pictures = [job.picture for job in survey.shard.jobs for _ in job.looks]
+    rows, copies = without_copies(survey.rows, marks.tolist().__getitem__, pictures.__getitem__)
+    if copies:
+        pairs = some(sorted({f"{pictures[a]} = {pictures[b]}" for a, b in copies}), 20)
+        found = f"Different files that hold the same image, each used once: {pairs}."
+        try:
+            _fit(survey.spec, survey.kind, rows, survey.listing)
+        except DataError as error:
+            raise DataError(f"{found}\n{error}") from None
+        logging.getLogger(__name__).warning(found)
+    return Data(inputs, rows, survey.listing.ordered, survey.shared_labels)
+
+
+def _fit(spec: DataSpec, kind: Kind, classes: Sequence[ImageClass[Any]], listing: Listing) -> Fit:
+    return fit_stream(spec, classes) if kind == "online" else fit_episodes(spec, classes, listing)
+
+
+def _surveyed(spec: DataSpec, kind: Kind, listing: Listing) -> Survey:
+    fit = _fit(spec, kind, listing.classes, listing)
+    size = spec.size or listing.size
+    preprocessing: dict[str, Any] = {"size": size, "grey": listing.grey, "invert": listing.invert}
+    shape: tuple[int, ...] = (size, size, 1 if listing.grey else 3)
+    notes, recipe = list(listing.notes), preprocessing
+    if spec.backbone:
+        from metatrail.datasets import backbone
+
+        model = backbone.describe(spec.backbone)
+        preprocessing, shape = {"backbone": model}, (model["features"],)
+        recipe = {key: value for key, value in model.items() if key != "name"}
+        notes.append(
+            f"Frozen features of the pretrained {Path(spec.backbone).name}, which may have seen "
+            "these classes."
+        )
+    elif size != listing.size and spec.source != "folder":
+        change = "shrunk" if size < listing.size else "enlarged"
+        notes.append(f"Images are {change} to {size} pixels from the usual {listing.size}.")
+    jobs, rows = _placed(listing.classes)
+    content = [VERSION, recipe, [(job.picture.digest, job.looks) for job in jobs]]
+    count = sum(len(job.looks) for job in jobs)
+    dtype = "float32" if spec.backbone else "uint8"
+    shard = Shard(_digest(content), jobs, preprocessing, (count, *shape), dtype)
+    return Survey(
+        spec=fit.spec.model_copy(update={"size": size}),
+        kind=kind,
+        fingerprint=_digest([shard.key, kind, rows, listing.ordered]),
+        input_shape=shape,
+        outputs=fit.outputs,
+        classes=fit.classes,
+        shared_labels=fit.shared_labels,
+        preprocessing=preprocessing,
+        notes=notes,
+        facts=fit.facts + listing.facts,
+        listing=replace(listing, classes=[]),
+        rows=rows,
+        shard=shard,
+    )
+
+
+def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[Job], list[ImageClass[int]]]:
+    """Give each look of each picture a row. Their order ignores splits, which so share a shard."""
+    pictures: dict[str, Picture] = {}
+    looks: dict[str, tuple[str, ...]] = {}
+    for each in classes:
+        for part in each.parts:
+            for picture in part:
+                pictures[picture.digest] = picture
+                looks[picture.digest] = (*looks.get(picture.digest, ()), each.look)
+    order = sorted(pictures)
+    first = dict(zip(order, accumulate((len(looks[d]) for d in order), initial=0), strict=False))
+
+    def rows(each: ImageClass[Picture]) -> ImageClass[int]:
+        return each.map(
+            lambda part: [first[p.digest] + looks[p.digest].index(each.look) for p in part]
+        )
+
+    return [Job(pictures[digest], looks[digest]) for digest in order], list(map(rows, classes))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

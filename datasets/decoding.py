@@ -1,0 +1,46 @@
+"""The work of one Ray task: a batch of pictures to rows of a shard."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metatrail.datasets import images, looks
+from metatrail.datasets.records import Picture
+
+
+class Job(NamedTuple):
+    """A picture is decoded once and gives a row for each look."""
+
+    picture: Picture
+    looks: tuple[str, ...] = ("",)
+
+
+class Decoded(NamedTuple):
+    rows: NDArray[Any]
+    marks: NDArray[np.uint64]  # for each row, a hash of its picture's pixels before the look
+    problems: list[str]
+
+
+def decode(jobs: Sequence[Job], preprocessing: images.Preprocessing) -> Decoded:
+    prepare, finish = images.fit, None
+    if preprocessing.get("backbone"):
+        from metatrail.datasets import backbone
+
+        prepare, finish = backbone.fit, backbone.features
+    side = images.smallest_side(preprocessing)
+    rows, marks, problems = [], [], []
+    for job in jobs:
+        (image,) = images.read_all([job.picture], side)
+        if isinstance(image, str):
+            problems.append(image)
+            continue
+        image = prepare(image, preprocessing)
+        mark = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8])
+        rows += [images.to_array(looks.apply(look, image)) for look in job.looks]
+        marks += [mark] * len(job.looks)
+    pixels = np.array(rows, np.uint8)
+    inputs = finish(pixels, preprocessing) if finish and rows else pixels
+    return Decoded(inputs, np.array(marks, np.uint64), problems)

@@ -1,0 +1,126 @@
+"""Few-shot episodes, drawn from a key."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from metatrail.algorithms.core import Batch, Episodes, Key, to_device, to_inputs
+from metatrail.datasets.pools import pool
+from metatrail.datasets.records import Data
+from metatrail.datasets.sources import regression
+from metatrail.datasets.specs import DataSpec, Shape, Split
+
+Indices = NDArray[np.int64]
+
+
+class Sampler(Protocol):
+    def training(self, key: Key, tasks: int) -> Episodes:
+        """A meta-batch of the training shape, listed label by label."""
+
+    def held_out(self, split: Split, key: Key, shape: Shape, episodes: range) -> Episodes:
+        """Episodes on unseen classes. Each depends on the key and its number alone."""
+
+
+def sampler(data: Data, spec: DataSpec, device: str) -> Sampler:
+    assert spec.ways and spec.shots and spec.queries, "the spec comes from a survey"
+    shape = Shape(spec.ways, spec.shots)
+    if data.regression:
+        return RegressionSampler(shape, spec.queries, device)
+    return ImageSampler(data, shape, spec.queries, device)
+
+
+class ClassTable:
+    """The rows of one split's classes, end to end."""
+
+    def __init__(self, classes: Sequence[Sequence[int]]) -> None:
+        self.rows = np.concatenate(classes, dtype=np.int64)
+        self.counts = np.array([len(members) for members in classes])
+        self.starts = self.counts.cumsum() - self.counts
+
+    def choose(self, random: np.random.Generator, ways: int) -> Indices:
+        """Distinct classes in random order, which is that of their labels."""
+        return random.choice(len(self.counts), ways, replace=False)
+
+    def members(self, classes: Indices, uniform: NDArray[np.float64]) -> Indices:
+        """Distinct rows `[tasks, ways, n]` of each class, from noise `[tasks, 2, ways, n]`.
+
+        Floyd's sampling costs the same however large a class is. Its order is not random, so
+        the second half of the noise shuffles it.
+        """
+        n = uniform.shape[-1]
+        last = self.counts[classes][..., None] - n + np.arange(n)
+        if last.min() < 0:
+            raise ValueError(f"a class has fewer than {n} images")
+        chosen = (uniform[:, 0] * (last + 1)).astype(np.int64)
+        for i in range(1, n):
+            taken = (chosen[..., :i] == chosen[..., i, None]).any(-1)
+            chosen[..., i] = np.where(taken, last[..., i], chosen[..., i])
+        chosen = np.take_along_axis(chosen, uniform[:, 1].argsort(-1), -1)
+        rows: Indices = self.rows[self.starts[classes][..., None] + chosen]
+        return rows
+
+
+class ImageSampler:
+    def __init__(self, data: Data, shape: Shape, queries: int, device: str) -> None:
+        self.shape, self.queries = shape, queries
+        self.pool = pool(data, device)
+        self.tables = {
+            name: ClassTable([each.parts[part] for each in data.classes if each.parts[part]])
+            for part, name in enumerate(("train", "validation", "test"))
+        }
+
+    def training(self, key: Key, tasks: int) -> Episodes:
+        random, table, (ways, shots) = key.generator(), self.tables["train"], self.shape
+        classes = np.stack([table.choose(random, ways) for _ in range(tasks)])
+        rows = table.members(classes, random.random((tasks, 2, ways, shots + self.queries)))
+        support, query = self._batch(rows[..., :shots]), self._batch(rows[..., shots:])
+        return Episodes(support, query, to_device(classes, self.pool.device))
+
+    def held_out(self, split: Split, key: Key, shape: Shape, episodes: range) -> Episodes:
+        table, (ways, shots) = self.tables[split], shape
+        randoms = [(key / split / episode).generator() for episode in episodes]
+        classes = np.stack([table.choose(random, ways) for random in randoms])
+        uniform = np.stack([random.random((2, ways, shots + self.queries)) for random in randoms])
+        order = np.stack([random.permutation(ways * self.queries) for random in randoms])
+        rows = table.members(classes, uniform)
+        return Episodes(self._batch(rows[..., :shots]), self._batch(rows[..., shots:], order))
+
+    def _batch(self, rows: Indices, order: Indices | None = None) -> Batch:
+        tasks, ways, each = rows.shape
+        device = self.pool.device
+        if order is None:
+            order = np.tile(np.arange(ways * each), (tasks, 1))
+        picked = np.take_along_axis(rows.reshape(tasks, -1), order, 1)
+        inputs = to_inputs(self.pool.index_select(0, to_device(picked.ravel(), device)))
+        targets = to_device(order // each, device)[..., None] == torch.arange(ways, device=device)
+        return Batch(inputs.unflatten(0, (tasks, -1)), targets.to(inputs.dtype))
+
+
+class RegressionSampler:
+    def __init__(self, shape: Shape, queries: int, device: str) -> None:
+        self.shape, self.queries, self.device = shape, queries, torch.device(device)
+
+    def training(self, key: Key, tasks: int) -> Episodes:
+        ways, shots = self.shape
+        return self._episodes(*regression.draw(key.generator(), tasks, shots + self.queries, ways))
+
+    def held_out(self, split: Split, key: Key, shape: Shape, episodes: range) -> Episodes:
+        drawn = [
+            regression.draw(
+                (key / split / i).generator(), 1, shape.shots + self.queries, shape.ways
+            )
+            for i in episodes
+        ]
+        return self._episodes(*map(np.concatenate, zip(*drawn, strict=True)))
+
+    def _episodes(self, *arrays: NDArray[np.float64]) -> Episodes:
+        both = [torch.from_numpy(array).to(torch.get_default_dtype()) for array in arrays]
+
+        def batch(points: slice) -> Batch:
+            parts = (tensor[:, points].contiguous() for tensor in both)
+            return Batch(*(part.to(self.device, non_blocking=True) for part in parts))
+
+        return Episodes(batch(slice(-self.queries)), batch(slice(-self.queries, None)))

@@ -1,0 +1,62 @@
+"""Ray Data: decodes a data set on the driver's node and streams the rows back."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import ray
+import ray.data
+
+from metatrail.datasets.decoding import Decoded, Job, decode
+from metatrail.datasets.images import Preprocessing
+
+BLOCK_BYTES = 8 * 2**20
+BLOCKS_PER_CORE = 4  # at least; so that no core idles for long at the end
+
+
+def decoded_blocks(
+    jobs: Sequence[Job], preprocessing: Preprocessing, row_bytes: int
+) -> Iterator[tuple[int, Decoded]]:
+    """Blocks of rows as they get ready, each with the index of its first job. Ray must be up."""
+    node = ray.get_runtime_context().get_node_id()
+    cores = next(int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["NodeID"] == node)
+    workers = max(cores, 1)
+    # A backbone's rows are small, but its task holds the enlarged images too.
+    most = 64 if preprocessing.get("backbone") else max(1, BLOCK_BYTES // row_bytes)
+    step = min(most, math.ceil(len(jobs) / (workers * BLOCKS_PER_CORE)))
+    shared = [ray.put(jobs[start : start + step]) for start in range(0, len(jobs), step)]
+
+    def work(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        for block in batch["id"]:
+            rows, marks, problems = decode(ray.get(shared[block]), preprocessing)
+            yield {
+                "start": [block * step],
+                "rows": [rows.tobytes()],
+                "marks": [marks.tobytes()],
+                "problems": ["\0".join(problems)],
+            }
+
+    _keep_quiet()
+    blocks = ray.data.range(len(shared), override_num_blocks=len(shared)).map_batches(
+        work,
+        batch_size=1,
+        compute=ray.data.TaskPoolStrategy(size=workers),
+        num_cpus=min(cores, 1),  # a head node may offer no CPU at all
+        label_selector={"ray.io/node-id": node},  # the image files lie on this node alone
+    )
+    for block in blocks.iter_rows():
+        problems = block["problems"].split("\0") if block["problems"] else []
+        rows, marks = (
+            np.frombuffer(block["rows"], np.uint8),
+            np.frombuffer(block["marks"], np.uint64),
+        )
+        yield block["start"], Decoded(rows, marks, problems)
+
+
+def _keep_quiet() -> None:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)

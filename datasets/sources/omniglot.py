@@ -1,0 +1,75 @@
+"""Omniglot (Lake et al., 2015): 30 alphabets to train and validate on, and 20 to test on."""
+
+from collections import Counter, defaultdict
+
+from metatrail.datasets.downloads import Remote, fetch, places
+from metatrail.datasets.files import list_files, short_hash
+from metatrail.datasets.identity import identified
+from metatrail.datasets.images import is_image
+from metatrail.datasets.looks import TURNS
+from metatrail.datasets.records import ImageClass, Listing, Picture, Request
+from metatrail.datasets.splits import held_out
+
+MIRRORS = ("https://raw.githubusercontent.com/brendenlake/omniglot/master/python/",)
+BACKGROUND = Remote(
+    "images_background.zip",
+    "sha256:ad41ab679c8b5d90b271ef46be6987cc81211774a695c29dcc5367b2b26ee640",
+    MIRRORS,
+)
+EVALUATION = Remote(
+    "images_evaluation.zip",
+    "sha256:1f61a8f3366785b057fc117d9228e78a16e3d976c8953b2a10fcc74cf0609cee",
+    MIRRORS,
+)
+CHARACTERS, DRAWINGS = 1623, 32_460
+
+
+def omniglot(request: Request) -> Listing:
+    background = _characters(request, BACKGROUND)
+    evaluation = [held_out(each, "test") for each in _characters(request, EVALUATION)]
+    count = sum(len(part) for each in background + evaluation for part in each.parts)
+    notes = []
+    if (len(background + evaluation), count) != (CHARACTERS, DRAWINGS):
+        notes.append(f"This copy of Omniglot has {count:,} drawings, not the usual {DRAWINGS:,}.")
+    validation = _validation_alphabets(background)
+    background = [held_out(c, "validation") if c.domain in validation else c for c in background]
+    characters, facts = identified(background + evaluation, request.cache)
+    classes = [
+        each._replace(name=f"{each.name}/{turn}", look=turn) if each.train else each
+        for each in characters
+        for turn in (TURNS if each.train else TURNS[:1])
+    ]
+    facts.append(f"Validation alphabets: {', '.join(validation)}.")
+    facts.append("Each quarter-turn of a training character counts as a class.")
+    return Listing(
+        classes,
+        size=28,
+        grey=True,
+        invert=True,
+        test_ways=(5, 10, 20, 50),
+        queries=None,
+        notes=notes,
+        facts=facts,
+    )
+
+
+def _characters(request: Request, remote: Remote) -> list[ImageClass[Picture]]:
+    folders = [place / remote.name.removesuffix(".zip") for place in places(request, "omniglot")]
+    root = next((f for f in folders if f.is_dir()), None) or fetch(request, "omniglot", remote)
+    drawings = defaultdict(list)
+    for name, picture in list_files(root, request.cache)[0].items():
+        if len(name) >= 3 and is_image(name[-1]):
+            drawings[name[-3], name[-2]].append(picture)
+    return [
+        ImageClass(name, found, domain=alphabet) for (alphabet, name), found in drawings.items()
+    ]
+
+
+def _validation_alphabets(background: list[ImageClass[Picture]]) -> list[str]:
+    """Whole alphabets with a tenth of the characters or more: enough for 50 ways."""
+    sizes = Counter(each.domain for each in background)
+    chosen: list[str] = []
+    for alphabet in sorted(sizes, key=short_hash):
+        if 10 * sum(sizes[each] for each in chosen) < len(background):
+            chosen.append(alphabet)
+    return sorted(chosen)
