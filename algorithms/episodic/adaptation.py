@@ -1,0 +1,55 @@
+"""How the gradient-based learners adapt to a task, whose number of outputs may be new."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from metatrail.algorithms.core import Batch, Key, Predictor, Weights
+from metatrail.algorithms.gradients import Rates, inner_loop
+from metatrail.algorithms.networks import Network, per_task
+
+Head = Literal["zero", "random", "trained"]
+"""How a test task's head starts. The trained one fits only the number of outputs it had."""
+
+
+def with_test_head(
+    network: Network, weights: Weights, support: Batch, head: Head, key: Key
+) -> Weights:
+    """The weights for each task of `support`, with a head of the right size."""
+    if head != "trained":
+        weights = weights | network.new_head(key, support.outputs, head)
+    elif len(weights.get("head.bias", ())) != support.outputs:
+        raise ValueError(f"There is no trained head with {support.outputs} outputs.")
+    return per_task(weights, len(support.inputs))
+
+
+def adapt_to(
+    network: Network,
+    weights: Weights,
+    support: Batch,
+    rate: Rates,
+    steps: int,
+    *,
+    second_order: bool = False,
+    fixed: Weights | None = None,
+) -> Weights:
+    """SGD on the support loss, summed over outputs as in MAML's code.
+
+    With a mean loss, the step of each row of the head would shrink as tasks get wider.
+    """
+    ways = support.outputs
+    summed = {k: v * ways for k, v in rate.items()} if isinstance(rate, Mapping) else rate * ways
+    return inner_loop(
+        network, weights, support, summed, steps, second_order=second_order, fixed=fixed
+    )
+
+
+def adapted_predictor(
+    network: Network,
+    weights: Weights,
+    support: Batch,
+    rate: Rates,
+    steps: int,
+    fixed: Weights | None = None,
+) -> Predictor:
+    adapted = adapt_to(network, weights, support, rate, steps, fixed=fixed)
+    return network.predictor(adapted, support.inputs)

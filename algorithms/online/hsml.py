@@ -1,0 +1,164 @@
+"""HSML: hierarchically structured meta-learning. Yao, Wei, Huang and Li (2019), arXiv:1905.05301.
+
+An autoencoder embeds a task's support set, a soft tree of clusters summarises the embedding, and
+both set a gate on every weight of a shared MAML initialisation. This is the form with the pooling
+autoencoder and a fixed 4-2-1 tree, trained on FTML's buffer.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from metatrail.algorithms.core import (
+    Batch,
+    Episodes,
+    Key,
+    Metrics,
+    Predictor,
+    Rate,
+    State,
+    Task,
+    Weights,
+)
+from metatrail.algorithms.gradients import Losses, descend, trainable
+from metatrail.algorithms.networks import per_task, stack, without
+from metatrail.algorithms.online.setup import Setup, store_heads
+
+LEAVES, BRANCHES = 4, 2
+SIGMA = 10.0  # of the soft assignment to leaves
+RECONSTRUCTION_WEIGHT = 0.01
+
+
+@dataclass(frozen=True)
+class HSML:
+    setup: Setup
+    beta3: Rate  # meta-update; the rates are named as in OSML
+    beta4: Rate  # inner step
+    beta5: Rate  # fine-tune
+    gate_rate: Rate  # meta-update of the embedder, the tree and the gate
+    meta_steps: int
+    meta_batch: int
+    inner_steps: int
+    second_order: bool
+    hidden: int = 128
+
+    def init(self, key: Key) -> State:
+        network, theta, hidden = self.setup.network, self.setup.new_weights(key), self.hidden
+        *sides, channels = network.input_shape
+        flat = 32 * math.prod(-(-side // 4) for side in sides) if sides else channels
+        example = 64 + self.setup.outputs
+        shapes = {
+            **({"conv1": (32, channels, 5, 5), "conv2": (32, 32, 5, 5)} if sides else {}),
+            "embed1": (384, flat),
+            "embed2": (64, 384),
+            "encode1": (96, example),
+            "encode2": (hidden, 96),
+            "summary": (hidden, hidden),
+            "decode1": (96, hidden),
+            "decode2": (example, 96),
+            "leaves": (LEAVES * hidden, hidden),
+            "branches": (BRANCHES * hidden, hidden),
+            "assign": (BRANCHES, hidden),
+            "root": (hidden, hidden),
+            "gate": (sum(value.numel() for value in gated_part(theta).values()), 2 * hidden),
+        }
+        own = {"hsml.centres": network.uniform(key / "centres", LEAVES, hidden)}
+        for name, shape in shapes.items():
+            own[f"hsml.{name}.weight"] = network.uniform(key / name, *shape)
+            own[f"hsml.{name}.bias"] = network.zeros(shape[0])
+        if network.pretrained is not None:  # a gate that starts at one half would halve them
+            own["hsml.gate.bias"] += 3
+        return {"shared": trainable(theta | own), "heads": []}
+
+    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+        meta, metrics = state["shared"], {}
+        start = self.start_for(meta["weights"], tasks[-1], key)
+        heads = [*state["heads"], self.setup.own_head(start, tasks[-1], key)]
+        rates = {
+            n: self.gate_rate if n.startswith("hsml.") else self.beta3 for n in meta["weights"]
+        }
+        everyone = range(len(tasks))
+        for step in range(self.meta_steps):
+            picks, episodes = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
+            own = stack([heads[pick] for pick in picks])
+            meta, metrics["loss"], adapted = descend(self.meta_loss, meta, rates, own, episodes)
+            store_heads(heads, picks, adapted)
+        return {"shared": meta, "heads": heads}, metrics
+
+    def meta_loss(self, weights: Weights, heads: Weights, episodes: Episodes) -> Losses:
+        start, reconstruction = customise(weights, episodes.support)
+        query, _, kept = self.setup.adapted_loss(
+            start, heads, episodes, self.beta4, self.inner_steps, self.second_order
+        )
+        return Losses(query + RECONSTRUCTION_WEIGHT * reconstruction, kept=kept)
+
+    @torch.no_grad()
+    def start_for(self, weights: Weights, task: Task, key: Key) -> Weights:
+        support = self.setup.episodes([task], key / "gate").support
+        return shared(customise(per_task(weights, 1), support)[0])
+
+    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+        weights = self.start_for(state["shared"]["weights"], task, key) | state["heads"][-1]
+        return self.setup.finetuned(weights, task, self.beta5, key)
+
+
+def shared(weights: Weights) -> Weights:
+    """Weights that are the same for every task, without their task axis."""
+    return {name: value[0] for name, value in weights.items()}
+
+
+def gated_part(theta: Weights) -> Weights:
+    """Every weight but batch norm's."""
+    return {name: theta[name] for name in sorted(theta) if name.endswith((".weight", ".bias"))}
+
+
+def customise(weights: Weights, support: Batch) -> tuple[Weights, Tensor]:
+    """Each task's gated initialisation, and its reconstruction loss."""
+    theta = without(weights, "hsml.")
+    own = shared(without(weights, *theta))
+    task, reconstruction = autoencode(own, embed(own, support))
+    gates = dense(own, "gate", torch.cat([task, cluster(own, task)], -1)).sigmoid()
+    gated = gated_part(theta)
+    parts = gates.split([value[0].numel() for value in gated.values()], -1)
+    for (name, value), gate in zip(gated.items(), parts, strict=True):
+        theta[name] = value * gate.reshape(value.shape)
+    return theta, reconstruction
+
+
+def dense(own: Weights, name: str, inputs: Tensor) -> Tensor:
+    return functional.linear(inputs, own[f"hsml.{name}.weight"], own[f"hsml.{name}.bias"])
+
+
+def embed(own: Weights, support: Batch) -> Tensor:
+    """Each example's embedding beside its label, `[tasks, n, 64 + outputs]`."""
+    maps = support.inputs.flatten(0, 1)
+    if maps.dim() == 4:
+        maps = maps.permute(0, 3, 1, 2)
+        for name in ("hsml.conv1", "hsml.conv2"):
+            maps = functional.conv2d(maps, own[f"{name}.weight"], own[f"{name}.bias"], padding=2)
+            maps = functional.max_pool2d(maps, 3, stride=2, padding=1).relu()
+            maps = functional.local_response_norm(maps, 9, alpha=0.001)
+    features = dense(own, "embed2", dense(own, "embed1", maps.flatten(1)).relu()).relu()
+    return torch.cat([features.unflatten(0, support.inputs.shape[:2]), support.targets], -1)
+
+
+def autoencode(own: Weights, examples: Tensor) -> tuple[Tensor, Tensor]:
+    """The task embedding g, and the loss of rebuilding each example from its code."""
+    codes = dense(own, "encode2", dense(own, "encode1", examples).relu()).relu()
+    rebuilt = dense(own, "decode2", dense(own, "decode1", codes).relu())
+    task = dense(own, "summary", codes.mean(1)).relu()
+    return task, 0.5 * (rebuilt - examples).square().mean((1, 2))
+
+
+def cluster(own: Weights, task: Tensor) -> Tensor:
+    """The root of the tree: softly assign the task to leaves, and the leaves to branches."""
+    distances = (task[:, None] - own["hsml.centres"]).square().sum(-1)
+    to_leaves = (-distances / (2 * SIGMA)).softmax(-1)[..., None]
+    leaves = to_leaves * dense(own, "leaves", task).unflatten(-1, (LEAVES, -1)).tanh()
+    to_branches = dense(own, "assign", leaves).softmax(-1)[..., None]
+    carried = dense(own, "branches", leaves).unflatten(-1, (BRANCHES, -1)).tanh()
+    return dense(own, "root", (to_branches * carried).sum(1)).tanh().sum(1)

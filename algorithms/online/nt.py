@@ -1,0 +1,26 @@
+"""NT, no transfer: a new network for every task. The floor that any transfer has to beat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from metatrail.algorithms.core import Key, Metrics, Predictor, Rate, State, Task
+from metatrail.algorithms.online.setup import Setup
+
+
+@dataclass(frozen=True)
+class NT:
+    setup: Setup
+    beta5: Rate
+    support_only: bool = False  # OSML's paper gives NT only the support half of each task
+
+    def init(self, key: Key) -> State:
+        return {}
+
+    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+        return state, {}
+
+    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+        if self.support_only:
+            (half,) = task.balanced(key / "support", max(len(task) // 2, task.ways))
+            task = replace(task, rows=task.rows[half], labels=task.labels[half])
+        return self.setup.finetuned(self.setup.new_weights(key), task, self.beta5, key)

@@ -1,0 +1,157 @@
+"""OSML: online structured meta-learning. Yao et al. (2020), arXiv:2010.11545.
+
+The meta-learner is a graph with several blocks in each layer. A new task searches for a pathway
+through it, which may add blocks; the pathway's blocks are meta-updated on the earlier tasks that
+share them; a copy is fine-tuned. Equation and line numbers are the paper's.
+
+A head that all tasks share is kept as one more layer, with a single block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from metatrail.algorithms.core import Episodes, Key, Metrics, Predictor, Rate, State, Task, Weights
+from metatrail.algorithms.gradients import Losses, Trainable, descend, inner_loop, trainable
+from metatrail.algorithms.networks import select, separate, side_by_side, stack, without
+from metatrail.algorithms.online.setup import Setup, store_heads
+
+Graph = list[list[Trainable]]  # by layer, then block
+Pathway = list[int]
+
+
+@dataclass(frozen=True)
+class OSML:
+    setup: Setup
+    beta1: Rate  # weights, in the search
+    beta2: Rate  # the blocks' importance o, in the search
+    beta3: Rate  # meta-update of a block
+    beta4: Rate  # inner step; also the alpha of eq. 4
+    beta5: Rate  # fine-tune
+    search_steps: int
+    meta_steps: int  # N_meta
+    meta_batch: int  # the K of eq. 6
+    inner_steps: int
+    routing: Literal["search", "fixed", "random"] = "search"  # the last two are controls
+    novel: Literal["random", "copy"] = "random"  # a copy is of the last task's block, with noise
+    margin: float = 0.0  # by which a novel block's o must lead
+    search_moves_graph: bool = False  # eq. 5 to the letter: the search changes every block
+
+    def init(self, key: Key) -> State:
+        network = self.setup.network
+        graph = [
+            [trainable(network.new_block(key / layer / n, layer)) for n in range(count)]
+            for layer, count in enumerate(network.blocks or (1,) * network.depth)
+        ]
+        if self.setup.shared_head:
+            graph.append([trainable(self.setup.new_head(key))])
+        return {"graph": graph, "pathways": [], "heads": []}
+
+    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+        graph, task = [list(blocks) for blocks in state["graph"]], tasks[-1]
+        if self.routing == "search" and state["pathways"]:
+            pathway = self.search(graph, state["pathways"][-1], task, key / "search")  # line 5
+        else:  # the first task has nothing to choose from
+            random = (key / "pathway").generator()
+            pathway = [int(random.integers(len(blocks))) for blocks in graph]
+        pathways = [*state["pathways"], pathway]
+        heads = [*state["heads"], self.setup.own_head(along(graph, pathway), task, key)]
+        metrics = self.update_blocks(graph, pathways, heads, tasks, key)
+        counts = {f"blocks/layer{n + 1}": len(graph[n]) for n in range(self.setup.network.depth)}
+        return {"graph": graph, "pathways": pathways, "heads": heads}, {**metrics, **counts}
+
+    def search(self, graph: Graph, previous: Pathway, task: Task, key: Key) -> Pathway:
+        """Section 3.1, on a scratch copy of the graph. A novel block that wins joins `graph`."""
+        network = self.setup.network
+        weights = graph[-1][0]["weights"] if self.setup.shared_head else self.setup.new_head(key)
+        for layer, blocks in enumerate(graph[: network.depth]):
+            novel = self.novel_block(blocks[previous[layer]]["weights"], layer, key / layer)
+            wide = side_by_side([*(block["weights"] for block in blocks), novel])
+            weights = weights | wide | {f"{layer}.mix": network.zeros(len(blocks) + 1)}
+
+        scratch = trainable(weights)
+        rates = {name: self.beta2 if name.endswith(".mix") else self.beta1 for name in weights}
+        for step in range(self.search_steps):  # eq. 5
+            episodes = self.setup.episodes([task], key / "step" / step)
+            scratch = descend(self.search_loss, scratch, rates, episodes).trainable
+
+        pathway = [0] * len(graph)
+        for layer, blocks in enumerate(graph[: network.depth]):
+            found = select(scratch["weights"], f"{layer}.")
+            importance = found.pop(f"{layer}.mix").tolist()
+            importance[-1] -= self.margin
+            pathway[layer] = importance.index(max(importance))  # a tie goes to an old block
+            *old, novel = separate(found, len(importance))
+            if self.search_moves_graph:
+                blocks[:] = [{**was, "weights": now} for was, now in zip(blocks, old, strict=True)]
+            if pathway[layer] == len(blocks):
+                blocks.append(trainable({name: value.clone() for name, value in novel.items()}))
+        return pathway
+
+    def novel_block(self, last_used: Weights, layer: int, key: Key) -> Weights:
+        network = self.setup.network
+        if self.novel == "random":
+            return network.new_block(key, layer)
+        name = f"{layer}.weight"  # without noise, a copy would stay tied with its original
+        return last_used | {
+            name: last_used[name] + network.uniform(key, *last_used[name].shape) / 5
+        }
+
+    def search_loss(self, weights: Weights, episodes: Episodes) -> Tensor:
+        """Eq. 4: adapt all blocks, mixed by softmax(o), then take the query loss."""
+        network, support = self.setup.network, episodes.support
+        importance = {name: value for name, value in weights.items() if name.endswith(".mix")}
+        blocks = without(weights, *importance)
+        adapted = inner_loop(
+            network, blocks, support, self.beta4, self.inner_steps, fixed=importance
+        )
+        return network.loss(adapted, episodes.query)
+
+    def update_blocks(
+        self,
+        graph: Graph,
+        pathways: list[Pathway],
+        heads: list[Weights],
+        tasks: Sequence[Task],
+        key: Key,
+    ) -> Metrics:
+        """Lines 6 to 12: meta-update the newest pathway's blocks, from the lowest layer up."""
+        metrics = {}
+        sharers = [
+            [k for k, other in enumerate(pathways) if other[layer] == block]
+            for layer, block in enumerate(pathways[-1])
+        ]
+        for step in range(self.meta_steps):
+            for layer, block in enumerate(pathways[-1]):
+                picks, episodes = self.setup.replay(
+                    tasks, sharers[layer], self.meta_batch, key / step / layer
+                )
+                updated = graph[layer][block]["weights"]
+                rest = [without(along(graph, pathways[k]) | heads[k], *updated) for k in picks]
+                graph[layer][block], metrics["loss"], adapted = descend(
+                    self.block_loss, graph[layer][block], self.beta3, stack(rest), episodes
+                )
+                store_heads(heads, picks, adapted)
+        return metrics
+
+    def block_loss(self, block: Weights, rest: Weights, episodes: Episodes) -> Losses:
+        """Eq. 6: adapt each task's own pathway; the first-order gradient goes to one block."""
+        network = self.setup.network
+        adapted = inner_loop(network, block | rest, episodes.support, self.beta4, self.inner_steps)
+        kept = {} if self.setup.shared_head else select(adapted, "head.")
+        return Losses(network.loss(adapted, episodes.query), kept=kept)
+
+    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+        weights = along(state["graph"], state["pathways"][-1]) | state["heads"][-1]
+        return self.setup.finetuned(weights, task, self.beta5, key)  # eq. 7
+
+    def pathways(self, state: State) -> list[Pathway]:
+        return [pathway[: self.setup.network.depth] for pathway in state["pathways"]]
+
+
+def along(graph: Graph, pathway: Pathway) -> Weights:
+    """The network that a pathway picks out."""
+    blocks = (layer[block]["weights"] for layer, block in zip(graph, pathway, strict=True))
+    return {name: value for block in blocks for name, value in block.items()}

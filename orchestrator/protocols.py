@@ -1,0 +1,207 @@
+"""The two ways to run and score a learner: along a stream, and on few-shot episodes."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from metatrail.algorithms.core import HasPathways, Key, Metrics, State, Task
+from metatrail.algorithms.gradients import meter
+from metatrail.algorithms.networks import Network, per_task
+from metatrail.datasets.catalog import Data
+from metatrail.datasets.episodes import sampler
+from metatrail.datasets.specs import Shape, Split
+from metatrail.datasets.streams import stream
+from metatrail.orchestrator.records import (
+    Embedding,
+    FewShotTraining,
+    OnlineTraining,
+    Options,
+    Progress,
+    Result,
+    TrialSpec,
+)
+from metatrail.orchestrator.scoring import score_episodes, score_of, task_accuracy
+
+PROFICIENT = 90.0  # the accuracy by which OSML's paper measures sample efficiency
+EMBEDDED_WAYS, EMBEDDED_SHOTS, EMBEDDED_COMPONENTS = 20, 10, 24
+
+
+class Stepped(NamedTuple):
+    state: State
+    score: float | None  # None between the points of the curve
+    metrics: Metrics
+
+
+@contextmanager
+def counted(progress: Progress) -> Iterator[None]:
+    """Add the time and gradients of the enclosed work to the learner's cost."""
+    started, gradients = time.perf_counter(), meter.gradients
+    yield
+    progress.seconds += time.perf_counter() - started
+    progress.gradients += meter.gradients - gradients
+
+
+class OnlineProtocol:
+    """Each task is learned, then scored: a search on held-out training images, a final on tests."""
+
+    def __init__(self, spec: TrialSpec, learner: Any, network: Network, data: Data) -> None:
+        assert isinstance(spec.training, OnlineTraining)
+        self.spec, self.learner, self.ladder = spec, learner, spec.training.sample_ladder
+        self.whole = network.transductive
+        self.split: Split = "test" if spec.phase == "final" else "validation"
+        self.stream = stream(data, spec.data.spec, spec.seed, self.split, network.device)
+        self.tasks = [scored.train for scored in self.stream]
+
+    def step(self, state: State, progress: Progress, key: Key) -> Stepped:
+        current, seen = self.stream[progress.step], self.tasks[: progress.step + 1]
+        with counted(progress):
+            learned, metrics = self.learner.learn(state, seen, key / "learn")
+            reached = self.accuracy(self.learner, learned, current.train, current.held_out, key)
+        name = f"{self.split}_accuracy"
+        score = fmean([*(point.metrics[name] for point in progress.curve), reached])
+        found = {**metrics, name: reached, f"mean_{name}": score}
+
+        if self.spec.phase == "final":
+            measured = {("", "accuracy"): reached}
+            for variant, options in self.spec.learner.variants.items():
+                departed = replace(self.learner, **options)
+                measured[variant, "accuracy"] = self.accuracy(
+                    departed, learned, current.train, current.held_out, key
+                )
+            if self.ladder:
+                needed = self.samples_needed(state, seen, current.held_out, reached, key)
+                measured["", "samples_to_90"] = needed or len(current.train)  # censored
+                measured["", "missed_90"] = 0.0 if needed else 100.0
+            for (variant, metric), value in measured.items():
+                for setting in {"overall": None, current.domain or "overall": None}:
+                    result_for(progress, variant, setting, metric).values.append(value)
+
+        progress.task_names.append(current.name)
+        progress.task_domains.append(current.domain)
+        if isinstance(self.learner, HasPathways):
+            progress.pathways = self.learner.pathways(learned)
+        return Stepped(learned, score, found)
+
+    def accuracy(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> float:
+        return task_accuracy(learner.adapt(state, train, key / "adapt"), held_out, self.whole)
+
+    def samples_needed(
+        self, before: State, seen: list[Task], held_out: Task, with_all: float, key: Key
+    ) -> int | None:
+        """The least size on the ladder that reaches 90%, from the state before this task."""
+        *earlier, task = seen
+        for size in sorted(size for size in self.ladder if size < len(task)):
+            (part,) = task.balanced(key / "ladder", size)
+            fewer = replace(task, rows=task.rows[part], labels=task.labels[part])
+            learned, _ = self.learner.learn(before, [*earlier, fewer], key / "learn")
+            if self.accuracy(self.learner, learned, fewer, held_out, key) >= PROFICIENT:
+                return size
+        return len(task) if with_all >= PROFICIENT else None
+
+    def finish(self, state: State, progress: Progress) -> Iterator[None]:
+        yield from ()  # every task was scored as it came
+
+
+class FewShotProtocol:
+    """Meta-train, with a curve on validation classes; a final run then meets the test classes."""
+
+    def __init__(self, spec: TrialSpec, learner: Any, network: Network, data: Data) -> None:
+        assert isinstance(spec.training, FewShotTraining)
+        self.spec, self.learner, self.network = spec, learner, network
+        self.training, self.points = spec.training, set(spec.milestones)
+        self.sampler = sampler(data, spec.data.spec, network.device)
+        all_ways, all_shots = spec.data.spec.test_ways or [], spec.data.spec.test_shots or []
+        self.shapes = [Shape(ways, shots) for shots in all_shots for ways in all_ways]
+
+    def step(self, state: State, progress: Progress, key: Key) -> Stepped:
+        at_point = progress.step + 1 in self.points
+        with counted(progress):
+            episodes = self.sampler.training(key / "episodes", self.training.meta_batch)
+            state, metrics = self.annealed(progress.step).learn(state, episodes, key / "learn")
+            if at_point:  # reading waits for a GPU, so that its queued work is counted too
+                metrics = {name: float(value) for name, value in metrics.items()}
+        if not at_point:
+            return Stepped(state, None, metrics)
+        scores = {shape: self.validate(state, {}, shape) for shape in self.shapes}
+        name, sign = ("mse", -1) if self.spec.data.regression else ("accuracy", 1)
+        mean = fmean(scores.values())
+        found = {f"validation_{name}/{shape}": sign * score for shape, score in scores.items()}
+        return Stepped(state, mean, {**metrics, **found, f"validation_{name}": sign * mean})
+
+    def annealed(self, step: int) -> Any:
+        if self.training.schedule == "constant":
+            return self.learner
+        share = (1 + math.cos(math.pi * step / self.training.steps)) / 2
+        rates = {name: getattr(self.learner, name) * share for name in self.spec.learner.annealed}
+        return replace(self.learner, **rates)
+
+    def score(
+        self, state: State, options: Options, split: Split, shape: Shape, count: int
+    ) -> dict[str, list[float]]:
+        learner, key = replace(self.learner, **options), Key((self.spec.seed, "score"))
+        regression = self.spec.data.regression
+        return score_episodes(learner, state, self.sampler, split, shape, count, key, regression)
+
+    def validate(self, state: State, options: Options, shape: Shape) -> float:
+        count = self.training.validation_episodes
+        return score_of(self.score(state, options, "validation", shape, count))
+
+    def finish(self, state: State, progress: Progress) -> Iterator[None]:
+        """Score the test classes, one shape and variant at a time, skipping those already done."""
+        if self.spec.phase != "final":
+            return
+        variants = self.spec.learner.variants if self.training.variant_episodes else {}
+        for variant, departure in {"": {}, **variants}.items():
+            for shape in self.shapes:
+                done = any(
+                    (r.variant, r.setting) == (variant, str(shape)) for r in progress.results
+                )
+                unfit = departure.get("head") == "trained" and shape.ways != self.spec.data.outputs
+                if done or unfit:
+                    continue
+                chosen = self.best_adaptation(state, departure, shape)
+                count = self.training.variant_episodes if variant else self.training.test_episodes
+                for metric, values in self.score(state, chosen, "test", shape, count).items():
+                    result = result_for(progress, variant, str(shape), metric)
+                    result.values, result.chosen = values, chosen
+                yield
+        progress.embedding = self.embedding(state)
+
+    def best_adaptation(self, state: State, departure: Options, shape: Shape) -> Options:
+        """Steps that suit 10 ways can wreck 50, so each shape chooses on validation classes."""
+        merged = (entry | departure for entry in self.spec.learner.test_grid or [{}])
+        grid = list({tuple(sorted(entry.items())): entry for entry in merged}.values())
+        if len(grid) == 1:
+            return grid[0]
+        scores = [self.validate(state, entry, shape) for entry in grid]
+        scores = [score if math.isfinite(score) else -math.inf for score in scores]
+        return grid[scores.index(max(scores))]
+
+    @torch.no_grad()
+    def embedding(self, state: State) -> Embedding | None:
+        """Unadapted features of test classes, for a learner whose state is one set of weights."""
+        weights = state.get("weights") if isinstance(state, dict) else None
+        if self.spec.data.regression or not weights or "0.weight" not in weights:
+            return None
+        ways = max(self.shapes, key=lambda shape: -abs(shape.ways - EMBEDDED_WAYS)).ways
+        shape = Shape(ways, min(shape.shots for shape in self.shapes))
+        images = self.sampler.gallery(Key((self.spec.seed, "gallery")), shape.ways, EMBEDDED_SHOTS)
+        features = self.network.features(per_task(weights, 1), images.inputs)[0]
+        left, sizes, _ = torch.linalg.svd(features - features.mean(0), full_matrices=False)
+        points = (left * sizes)[:, :EMBEDDED_COMPONENTS].double().round(decimals=3)
+        return Embedding(points=points.tolist(), labels=images.targets[0].argmax(-1).tolist())
+
+
+def result_for(progress: Progress, variant: str, setting: str, metric: str) -> Result:
+    """The result with this name, added if it is new."""
+    for result in progress.results:
+        if (result.variant, result.setting, result.metric) == (variant, setting, metric):
+            return result
+    progress.results.append(Result(variant=variant, setting=setting, metric=metric, values=[]))
+    return progress.results[-1]

@@ -1,0 +1,211 @@
+"""The stored format: what a trial is asked to do, what it has done, and how a sweep is made up.
+
+A change here that old files do not satisfy needs a new `FORMAT` and a migration.
+"""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from metatrail.datasets.specs import DataSpec, Kind
+
+FORMAT = 1
+FEW_SHOT_POINTS = 8
+
+Value = bool | int | float | str
+Options = dict[str, Value]
+"""Fields of a learner, by name."""
+
+Phase = Literal["stage", "search", "final"]
+Status = Literal["running", "paused", "stopped", "done", "diverged", "failed"]
+"""`paused` waits at a rung or was interrupted; `stopped` lost at one; `failed` raised or died."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+
+class NetworkSpec(Record):
+    width: PositiveInt
+    depth: NonNegativeInt
+    smoothing: Annotated[float, Field(ge=0, lt=1)]
+    transductive: bool
+    blocks: list[PositiveInt] = []
+
+
+class OnlineTraining(Record):
+    batch_size: PositiveInt
+    finetune_steps: PositiveInt
+    finetune_batch_size: PositiveInt
+    sample_ladder: list[PositiveInt]  # sizes at which to ask whether a task reaches 90%
+
+
+class FewShotTraining(Record):
+    steps: PositiveInt
+    meta_batch: PositiveInt
+    schedule: Literal["cosine", "constant"]
+    validation_episodes: PositiveInt
+    test_episodes: PositiveInt
+    variant_episodes: NonNegativeInt
+
+
+class DataFacts(Record):
+    """What a learner needs to know of the data, and what identifies it."""
+
+    spec: DataSpec
+    fingerprint: str
+    input_shape: list[int]
+    outputs: int
+    classes: int
+    shared_labels: bool
+    regression: bool
+
+
+class LearnerSpec(Record):
+    name: str
+    target: str  # the class, as `module.Class` or `file.py:Class`
+    options: Options
+    annealed: list[str] = []  # rates that follow the schedule
+    test_grid: list[Options] = []  # ways to adapt at test time, chosen on validation classes
+    variants: dict[str, Options] = {}  # departures that final runs also score
+
+
+class TrialSpec(Record):
+    """Everything that decides a trial's result, apart from the code."""
+
+    model_config = ConfigDict(frozen=True)
+
+    experiment: str
+    kind: Kind
+    phase: Phase
+    seed: int
+    learner: LearnerSpec
+    network: NetworkSpec
+    training: OnlineTraining | FewShotTraining
+    data: DataFacts
+    pretrained: str | None = None  # id of the stage whose weights start every block
+
+    @cached_property
+    def id(self) -> str:
+        """Defaults are left out, so that a field added later does not change old ids."""
+        content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    @property
+    def steps(self) -> int:
+        """Meta-batches, or tasks of the stream."""
+        if isinstance(self.training, FewShotTraining):
+            return self.training.steps
+        assert self.data.spec.tasks is not None
+        return self.data.spec.tasks
+
+    @property
+    def milestones(self) -> list[int]:
+        """The steps that add a point to the curve."""
+        points = self.steps if self.kind == "online" else FEW_SHOT_POINTS
+        return sorted({-(-self.steps * n // points) for n in range(1, points + 1)})
+
+
+class Point(Record):
+    """One point of a learning curve."""
+
+    step: int  # counts from 1
+    time_ms: int  # when it was first reached
+    score: float  # what a search maximises: mean accuracy in percent, or minus the mean MSE
+    metrics: dict[str, float]
+
+
+class Result(Record):
+    """One final test measurement of one seed."""
+
+    variant: str  # empty, or a departure such as `head=random`
+    setting: str  # `overall`, a domain, or a shape such as `20w1s`
+    metric: str
+    values: list[float]  # by task or episode, which are the same for all learners under one seed
+    chosen: Options = {}  # the entry of the test grid that won on validation classes
+
+
+class Embedding(Record):
+    """Features of some test images, reduced to their main components, for a t-SNE picture."""
+
+    points: list[list[float]]
+    labels: list[int]
+
+
+class Progress(Record):
+    step: int = 0
+    seconds: float = 0.0  # learning and adapting as the protocol asks, without extra measurements
+    wall_seconds: float = 0.0  # with them
+    gradients: int = 0  # gradient evaluations within `seconds`, one for each task in each pass
+    curve: list[Point] = []
+    results: list[Result] = []
+    task_names: list[str] = []  # online, in the stream's order
+    task_domains: list[str] = []  # empty strings if the stream has a single domain
+    pathways: list[list[int]] = []  # by task, then layer; only for learners with a block graph
+    embedding: Embedding | None = None
+    outcome: Literal["done", "diverged"] | None = None
+
+    def score_at(self, step: int) -> float | None:
+        return next((point.score for point in reversed(self.curve) if point.step == step), None)
+
+
+class Checkpoint(Record):
+    file: Annotated[str, Field(pattern=r"^[0-9a-f]+\.safetensors$")]
+    sha256: str
+
+
+class Trial(Record):
+    id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+    spec: TrialSpec
+    created_ms: int  # with `id`, tells a redone trial from the one that it replaced
+    updated_ms: int
+    code: str  # hash of the source that began it
+    kept_under: list[str] = []  # later hashes under which the user chose to keep it
+    status: Status = "running"
+    progress: Progress = Progress()
+    checkpoints: list[Checkpoint] = []  # newest first
+    node: str = ""
+    device: str = ""
+    error: str = ""  # the last failure: its cause, a blank line, then any traceback
+
+
+class Range(Record):
+    """Where a search looks for one option: between bounds, or among listed values."""
+
+    low: float | None = None
+    high: float | None = None
+    log: bool = True
+    values: list[Value] | None = None
+
+
+class Study(Record):
+    """One learner in one experiment. Trials are named by id, and may not have started."""
+
+    learner: str
+    space: dict[str, Range]
+    search: list[str] = []  # trial 0 has the defaults
+    winner: str | None = None  # None while the search runs, or if there is no search
+    finals: list[str] = []  # by seed; the first gives the exported model
+    problem: str = ""  # why the learner ended without a result
+
+
+class Experiment(Record):
+    name: str
+    kind: Kind
+    notes: list[str]  # shown wherever its numbers are: stand-in data, a short budget, a backbone
+    stage: str | None = None
+    studies: list[Study]
+
+
+class Sweep(Record):
+    """The last command run in a folder. Stored trials that it does not name are left out of it."""
+
+    format: int = FORMAT
+    name: str
+    budget: str
+    overrides: list[str]  # without credentials
+    tracking_uri: str | None = None  # without credentials; None is mlflow.db in the folder
+    experiments: list[Experiment]

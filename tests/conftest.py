@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from metatrail.orchestrator.runtime import connect
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def embedded_ray():
+    with connect(cpus=2):
+        yield
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "METATRAIL_DATA" not in os.environ:
+        pytest.skip("METATRAIL_DATA is not set")
+    return Path(os.environ["METATRAIL_DATA"])
