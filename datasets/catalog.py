@@ -17,7 +17,7 @@ from metatrail.datasets.files import short_hash, some
 from metatrail.datasets.fitting import Fit, fit_episodes, fit_stream
 from metatrail.datasets.identity import without_copies
 from metatrail.datasets.records import Data, ImageClass, Listing, Picture, Request
-from metatrail.datasets.shards import Shard
+from metatrail.datasets.shards import Shard, file_stamps
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataError, DataSpec, Kind
 
@@ -90,7 +90,7 @@ def survey(
         )
     module, function = reader.split(".")
     read = getattr(import_module(f"metatrail.datasets.sources.{module}"), function)
-    return _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)))
+    return _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)), cache)
 
 
 def needs_ray(survey: Survey, cache: Path) -> bool:
@@ -120,7 +120,7 @@ def _fit(spec: DataSpec, kind: Kind, classes: Sequence[ImageClass[Any]], listing
     return fit_stream(spec, classes) if kind == "online" else fit_episodes(spec, classes, listing)
 
 
-def _surveyed(spec: DataSpec, kind: Kind, listing: Listing) -> Survey:
+def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Survey:
     fit = _fit(spec, kind, listing.classes, listing)
     size = spec.size or listing.size
     preprocessing: dict[str, Any] = {"size": size, "grey": listing.grey, "invert": listing.invert}
@@ -129,9 +129,9 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing) -> Survey:
     if spec.backbone:
         from metatrail.datasets import backbone
 
-        model = backbone.describe(spec.backbone)
+        model = backbone.describe(spec.backbone, cache)
         preprocessing, shape = {"backbone": model}, (model["features"],)
-        recipe = {key: value for key, value in model.items() if key != "name"}
+        recipe = {key: value for key, value in model.items() if key not in ("name", "revision")}
         notes.append(
             f"Frozen features of the pretrained {Path(spec.backbone).name}, which may have seen "
             "these classes."
@@ -143,7 +143,7 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing) -> Survey:
     content = [VERSION, recipe, [(job.picture.digest, job.looks) for job in jobs]]
     count = sum(len(job.looks) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
-    shard = Shard(_digest(content), jobs, preprocessing, (count, *shape), dtype)
+    shard = Shard(_digest(content), jobs, preprocessing, (count, *shape), dtype, file_stamps(jobs))
     return Survey(
         spec=fit.spec.model_copy(update={"size": size}),
         kind=kind,

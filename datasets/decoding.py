@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from metatrail.datasets import images, looks
 from metatrail.datasets.records import Picture
 
+BATCH = 32  # pictures that a backbone takes at once
+
 
 class Job(NamedTuple):
     """A picture is decoded once and gives a row for each look."""
@@ -33,11 +35,11 @@ def decode(jobs: Sequence[Job], preprocessing: images.Preprocessing) -> Decoded:
     side = images.smallest_side(preprocessing)
     rows, marks, problems = [], [], []
     for job in jobs:
-        (image,) = images.read_all([job.picture], side)
-        if isinstance(image, str):
-            problems.append(image)
+        try:
+            image = prepare(images.read_image(job.picture, side), preprocessing)
+        except Exception as error:  # decoders raise errors of every type on damaged files
+            problems.append(f"{job.picture} ({error})")
             continue
-        image = prepare(image, preprocessing)
         mark = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8])
         rows += [images.to_array(looks.apply(look, image)) for look in job.looks]
         marks += [mark] * len(job.looks)

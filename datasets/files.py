@@ -1,6 +1,7 @@
 """Folders and archives, listed and read alike. No name inside an archive ever becomes a path."""
 
 import hashlib
+import lzma
 import os
 import shutil
 import tarfile
@@ -20,6 +21,7 @@ from metatrail.datasets.specs import DataError
 MAX_FILES = 2_000_000
 MAX_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 500 * 2**30  # unpacked
+SPARE_BYTES = 2**26  # unpacking stops before the disk is quite full
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 # zipfile raises RuntimeError for an entry with a password or an unknown compression.
@@ -28,6 +30,7 @@ READ_ERRORS = (
     EOFError,
     KeyError,
     RuntimeError,
+    lzma.LZMAError,
     zlib.error,
     zipfile.BadZipFile,
     tarfile.TarError,
@@ -137,7 +140,8 @@ def _folder_entries(
 def _zip_entries(path: Path) -> Iterator[tuple[Name, Picture | None]]:
     location = str(path)
     entries = _opened(location).infolist()
-    _refuse_oversize(path, [entry.file_size for entry in entries])
+    sizes = [entry.file_size for entry in entries]
+    _refuse_oversize(path, sum(sizes), max(sizes, default=0))
     for entry in entries:
         parts = _as_typed(entry).replace("\\", "/").split("/")
         name = tuple(part for part in parts if part not in ("", ".", ".."))
@@ -155,8 +159,8 @@ def _as_typed(entry: zipfile.ZipInfo) -> str:
         return entry.filename
 
 
-def _refuse_oversize(path: Path, sizes: list[int]) -> None:
-    if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > MAX_FILE_BYTES:
+def _refuse_oversize(path: Path, total: int, largest: int) -> None:
+    if total > MAX_ARCHIVE_BYTES or largest > MAX_FILE_BYTES:
         raise DataError(
             f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB in all or "
             f"{MAX_FILE_BYTES >> 30} GiB for one file. Unpack the images and give their folder."
@@ -182,9 +186,9 @@ def _repacked(tar: Path, cache: Path) -> Path:
         total = 0
         with replacing(path) as draft, tarfile.open(tar) as old, zipfile.ZipFile(draft, "w") as new:
             for member in islice(old, MAX_FILES + 1):
-                _refuse_oversize(tar, [member.size])
-                if (total := total + member.size) > MAX_ARCHIVE_BYTES:
-                    _refuse_oversize(tar, [total])
+                total += member.size
+                _refuse_oversize(tar, total, member.size)
+                require_room(path.parent, member.size + SPARE_BYTES, f"Unpacking {tar.name}")
                 name = member.name.encode(errors="backslashreplace").decode()
                 if member.isdir():
                     new.mkdir(name)

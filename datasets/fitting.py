@@ -39,8 +39,8 @@ def fit_stream(spec: DataSpec, classes: Classes) -> Fit:
     _refuse_unused(spec, "an online stream", "shots", "queries", "test_ways", "test_shots")
     if small := [each for each in classes if not all(each.parts)]:
         raise DataError(
-            f"Too few distinct images in {_counted(small)}.\nIn a stream a class needs at least 3: "
-            "to train, to validate and to test. Add images, or remove these classes."
+            f"Too few distinct images in {_counted(small)}.\nIn a stream a class needs some to "
+            "train, to validate and to test on. Add images, or remove these classes."
         )
     groups = grouped(classes)
     if lone := [group[0].title for group in groups if len(group) < 2]:
@@ -91,13 +91,9 @@ def fit_episodes(spec: DataSpec, classes: Classes, listing: Listing) -> Fit:
     queries = spec.queries or max(1, min(listing.queries or shots, spare))
     if queries > spare:
         small = [c for c, k in zip(classes, most_shots, strict=True) if _count(c) < k + queries]
-        least = min(map(_count, small))
-        fits = max(1, min(shots, least - 1))
-        setting = f"data.shots={fits} data.test_shots=[{fits}] data.queries={least - fits}"
         raise DataError(
-            f"Too few distinct images for {max(most_shots)} shots and {queries} queries a class: "
-            f"{_counted(small)}.\nAdd images or remove these classes"
-            + (f", or set {setting}." if least > 1 else "; a class needs at least 2.")
+            f"Too few distinct images for {max(most_shots)} support and {queries} query images a "
+            f"class: {_counted(small)}.\n{_remedy(small, shots)}"
         )
     splits = [[each for each in classes if each.parts[index]] for index in range(3)]
     counts = [len(split) for split in splits]
@@ -125,13 +121,26 @@ def fit_episodes(spec: DataSpec, classes: Classes, listing: Listing) -> Fit:
         for name, split in zip(SPLITS, splits, strict=True)
     ]
     facts.append(
-        f"Episodes: {ways}-way {shots}-shot with {queries} queries a class. The data allows up to "
-        f"{counts[0]} ways in training, {held_out} in testing, and "
+        f"Episodes: {ways}-way {shots}-shot, queries a class: {queries}. The data allows up to "
+        f"{counts[0]:,} ways in training, {held_out} in testing, and "
         f"{min(map(_count, classes))} shots and queries together."
     )
+    if not spec.queries and queries < (listing.queries or shots):
+        small = [c for c, k in zip(classes, most_shots, strict=True) if _count(c) == k + queries]
+        facts.append(f"The smallest classes limit the queries: {_counted(small)}.")
     derived = {"ways": ways, "shots": shots, "queries": queries, "test_ways": test_ways}
     filled = spec.model_copy(update=derived | {"test_shots": test_shots})
     return Fit(filled, ways, facts, classes=counts[0])
+
+
+def _remedy(small: Classes, shots: int) -> str:
+    usable = [_count(each) for each in small if _count(each) >= 2]
+    if not usable:
+        return "Add images, or remove these classes: a class needs at least 2."
+    shots = min(shots, min(usable) - 1)
+    setting = f"data.shots={shots} data.test_shots=[{shots}] data.queries={min(usable) - shots}"
+    first = "" if len(usable) == len(small) else "remove those with under 2 images and "
+    return f"Add images, or remove these classes, or {first}set {setting}."
 
 
 def _refuse_unused(spec: DataSpec, kind: str, *fields: str) -> None:

@@ -34,7 +34,7 @@ def identified(
     if not copies:
         return kept, ["No two files are identical."]
     pairs = some((f"{copy} = {original}" for copy, original in copies), 20)
-    return kept, [f"Identical files, each used once ({len(copies):,} copies): {pairs}."]
+    return kept, [f"Identical files, each used once ({len(copies):,}): {pairs}."]
 
 
 def without_copies(

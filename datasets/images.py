@@ -65,17 +65,6 @@ def read_image(picture: Picture, at_least: int) -> Image.Image:
     return image.convert("RGB") if image.mode == "CMYK" else image
 
 
-def read_all(pictures: Sequence[Picture], at_least: int) -> list[Image.Image | str]:
-    """Each image, or a line that says why it is unreadable."""
-    images: list[Image.Image | str] = []
-    for picture in pictures:
-        try:
-            images.append(read_image(picture, at_least))
-        except Exception as error:  # decoders raise errors of every type on damaged files
-            images.append(f"{picture} ({error})")
-    return images
-
-
 def unreadable(problems: Sequence[str]) -> DataError:
     return DataError(
         f"Unreadable image files ({len(problems):,}): {some(sorted(problems), 20)}.\n"
@@ -102,12 +91,15 @@ def to_array(image: Image.Image) -> NDArray[np.uint8]:
 
 def read_inputs(paths: Sequence[Path | str], preprocessing: Preprocessing) -> NDArray[Any]:
     """Image files as a shard would hold them: uint8 pixels, or a backbone's features."""
-    from metatrail.datasets.decoding import Job, decode
+    from metatrail.datasets.decoding import BATCH, Job, decode
 
-    decoded = decode([Job(Picture(str(path))) for path in paths], preprocessing)
-    if decoded.problems:
-        raise unreadable(decoded.problems)
-    return decoded.rows
+    if not paths:
+        raise DataError("No image files were given.")
+    jobs = [Job(Picture(str(path))) for path in paths]
+    batches = [decode(jobs[i : i + BATCH], preprocessing) for i in range(0, len(jobs), BATCH)]
+    if problems := [problem for batch in batches for problem in batch.problems]:
+        raise unreadable(problems)
+    return np.concatenate([batch.rows for batch in batches])
 
 
 def list_images(folder: Path) -> list[Path]:

@@ -1,7 +1,6 @@
 """Ray Data: decodes a data set on the driver's node and streams the rows back."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import ray
 import ray.data
 
-from metatrail.datasets.decoding import Decoded, Job, decode
+from metatrail.datasets.decoding import BATCH, Decoded, Job, decode
 from metatrail.datasets.images import Preprocessing
 
 BLOCK_BYTES = 8 * 2**20
@@ -23,9 +22,9 @@ def decoded_blocks(
     node = ray.get_runtime_context().get_node_id()
     cores = next(int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["NodeID"] == node)
     workers = max(cores, 1)
-    # A backbone's rows are small, but its task holds the enlarged images too.
-    most = 64 if preprocessing.get("backbone") else max(1, BLOCK_BYTES // row_bytes)
-    step = min(most, math.ceil(len(jobs) / (workers * BLOCKS_PER_CORE)))
+    step = max(1, min(BLOCK_BYTES // row_bytes, len(jobs) // (workers * BLOCKS_PER_CORE)))
+    if preprocessing.get("backbone"):
+        step = BATCH  # whatever the number of cores, since rounding depends on the batch
     shared = [ray.put(jobs[start : start + step]) for start in range(0, len(jobs), step)]
 
     def work(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ A file holds the rows, then a mark for each row (see decoding.py), then a CRC-32
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from metatrail.datasets.decoding import Decoded, Job
 from metatrail.datasets.files import lock, replacing, require_room, stamp
 from metatrail.datasets.images import Preprocessing, unreadable
+from metatrail.datasets.specs import DataError
 
 MARK_BYTES = 8
 CRC_BYTES = 4
@@ -32,6 +34,7 @@ class Shard:
     preprocessing: Preprocessing
     shape: tuple[int, ...]  # the rows first
     dtype: str
+    stamps: int  # of the image files, when they were surveyed
 
     @property
     def row_bytes(self) -> int:
@@ -83,12 +86,22 @@ class Shard:
                     file.write(block.rows.data)
                     file.seek(self.input_bytes + first_row[job] * MARK_BYTES)
                     file.write(block.marks.data)
+            if file_stamps(self.jobs) != self.stamps:  # the key may no longer fit the content
+                raise DataError("Image files changed while they were read. Run the command again.")
             if problems:
                 raise unreadable(problems)
             checksum, _ = _checksums(draft)
             with draft.open("r+b") as update:
                 update.seek(self.file_bytes - CRC_BYTES)
                 update.write(checksum)
+
+
+def file_stamps(jobs: Sequence[Job]) -> int:
+    crc = 0
+    for path in dict.fromkeys(job.picture.path for job in jobs if not job.picture.pixels):
+        with suppress(OSError):
+            crc = zlib.crc32(stamp(path).encode(), crc)
+    return crc
 
 
 @lru_cache(maxsize=16)

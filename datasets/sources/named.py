@@ -1,0 +1,56 @@
+"""What the readers of named photo sets share: finding the files, packed or not."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from metatrail.datasets.downloads import Remote, fetch, places
+from metatrail.datasets.files import Files, is_archive, list_files
+from metatrail.datasets.images import is_image
+from metatrail.datasets.records import ImageClass, Picture, Request
+from metatrail.datasets.specs import DataError
+
+
+def gather(request: Request, folder: str, otherwise: Remote | str) -> Files:
+    """The files of a data set's folder. Its archives are opened if no image lies unpacked.
+
+    Without any images, `otherwise` is downloaded or, if it is text, says what to put there.
+    """
+    for place in places(request, folder):
+        files = list_files(place, request.cache)[0] if place.is_dir() else {}
+        if not images_in(files):
+            for name in [name for name in files if is_archive(name[-1])]:
+                files |= list_files(place.joinpath(*name), request.cache)[0]
+        if images_in(files):
+            return files
+    if isinstance(otherwise, Remote):
+        return list_files(fetch(request, folder, otherwise), request.cache)[0]
+    raise missing(request, folder, otherwise)
+
+
+def missing(request: Request, folder: str, advice: str) -> DataError:
+    return DataError(
+        f"The data set {folder} is missing or incomplete, and cannot be downloaded for you.\n"
+        f"Put into {places(request, folder)[0]}, packed or unpacked: {advice}.\n"
+        f"Or set data_root= to the folder that holds {folder}/."
+    )
+
+
+def images_in(files: Files) -> Files:
+    return {name: picture for name, picture in files.items() if is_image(name[-1])}
+
+
+def called(files: Files, *names: str) -> list[Picture]:
+    """The files with one of these names, in any folder."""
+    return [picture for name, picture in files.items() if name[-1] in names]
+
+
+def by_label(labelled: Iterable[tuple[str, Picture]]) -> list[ImageClass[Picture]]:
+    classes = defaultdict(list)
+    for label, picture in labelled:
+        classes[label].append(picture)
+    return [ImageClass(label, classes[label]) for label in sorted(classes)]
+
+
+def by_folder(files: Files) -> list[ImageClass[Picture]]:
+    """A class for each folder name. Folders above it, such as train and test, are merged."""
+    return by_label((name[-2], each) for name, each in images_in(files).items() if len(name) > 1)
