@@ -2,6 +2,7 @@
 
 import logging
 import os
+import site
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,13 +22,20 @@ def connect(cpus: int | None = None, gpus: int = 0) -> Iterator[None]:
     os.environ.update(QUIET_AND_PRIVATE)  # Ray reads some of these when it is imported
     import ray
     from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
 
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case the caller had imported Ray already
     with tempfile.TemporaryDirectory(prefix="mt") as private:
         # Ray asks three clouds' metadata addresses where it runs, unless this file is in HOME.
         # There is no switch. The private HOME also keeps the auth token out of the user's.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}")
-        with mock.patch.dict(os.environ, HOME=private):
+        moved = {
+            "HOME": private,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        }
+        AuthenticationTokenLoader.instance().reset_cache()  # of any earlier Ray in this process
+        with mock.patch.dict(os.environ, moved):
             ray.init(
                 address="local",
                 num_cpus=cpus,

@@ -65,7 +65,7 @@ class Store:
         lock = self._lock
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            lock.acquire(blocking=True, timeout=0.5)  # `is_locked` holds it for an instant
         except Timeout:
             raise Refusal(
                 f"Another metatrail is working in {self.folder}.\n"
@@ -77,6 +77,15 @@ class Store:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool:
+        try:
+            with self._lock:
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a read-only copy, in which no driver can be working
+            return False
 
     def has_sweep(self) -> bool:
         return (self.folder / "sweep.json").is_file()

@@ -29,7 +29,7 @@ class HML:
     beta: Rate  # meta-update of theta and the heads
     gamma: Rate  # meta-update of omega
     inner_steps: int
-    omega: Literal["new_head", "always", "off"] = "new_head"  # when omega is applied
+    omega: Literal["new_head", "always", "never"] = "new_head"  # when omega is applied
     head: Head = "zero"
     test_steps: int = 1
     test_scale: float = 1.0  # a test step's size, as a multiple of alpha
@@ -44,7 +44,7 @@ class HML:
         for size in self.sizes:
             head = network.new_head(key / size, size, "random")
             weights |= {f"phi{size}.{name}": value for name, value in head.items()}
-        if self.omega != "off":
+        if self.omega != "never":
             weights["omega.weight"] = torch.eye(network.channels, device=network.device)
             weights["omega.bias"] = network.zeros(network.channels)
         return trainable(weights)

@@ -1,0 +1,18 @@
+# @package _global_
+budget:
+  note: "Budget smoke: a check that things run. These numbers are not comparable with any others."
+  online:
+    search: {trials: 2}
+    seeds: 1
+    network: {width: 8}
+    data: {tasks: 4}
+    training: {finetune_steps: 5, batch_size: 10, finetune_batch_size: 10}
+    learner:
+      all: {meta_steps: 2, search_steps: 2, inner_steps: 1, hidden: 8}
+  few_shot:
+    search: {trials: 2}
+    seeds: 1
+    network: {width: 8}
+    training: {steps: 4, meta_batch: 2, validation_episodes: 1, test_episodes: 4, variant_episodes: 2}
+    learner:
+      all: {inner_steps: 1}

@@ -1,0 +1,7 @@
+# @package _global_
+defaults: [_few_shot, _self_]
+about: your own images as few-shot episodes (images=PATH)
+data: {source: folder, size: 32}
+learners: [hml, maml, protonet, finetune]
+at_budget:
+  paper: {data: {size: 84}}

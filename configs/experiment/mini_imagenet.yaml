@@ -1,0 +1,6 @@
+# @package _global_
+defaults: [_few_shot, _self_]
+about: photographs, trained 5-way and tested up to 10-way
+data: {source: mini_imagenet, size: 32, ways: 5, queries: 5, test_ways: [5, 10]}
+at_budget:
+  paper: {data: {queries: 15}, learner: {all: {inner_steps: 5}}}

@@ -1,0 +1,7 @@
+# @package _global_
+defaults: [_few_shot, _self_]
+about: handwritten characters, trained 5-way and tested up to 50-way
+data: {source: omniglot, ways: 5, test_ways: [5, 10, 20, 50]}
+training: {meta_batch: 8}
+at_budget:
+  paper: {network: {width: 64}, training: {meta_batch: 32}}

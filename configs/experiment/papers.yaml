@@ -1,0 +1,3 @@
+# @package _global_
+about: the main experiment of each paper
+parts: [rainbow_mnist, omniglot]

@@ -1,0 +1,11 @@
+# @package _global_
+defaults: [_few_shot, _self_]
+about: linear maps from 5 points, trained with 5 outputs and tested with up to 20
+data: {source: regression, ways: 5, shots: 5, test_ways: [5, 10, 20]}
+network: {width: 40, depth: 2}
+training: {steps: 2000, meta_batch: 32, validation_episodes: 100, variant_episodes: 600}
+learner:
+  all:
+    alpha: 0.02
+    beta: 0.003
+    variants: {steps=1: {test_steps: 1}, steps=5: {test_steps: 5}}

@@ -1,0 +1,3 @@
+extends: maml
+about: first-order maml
+second_order: false

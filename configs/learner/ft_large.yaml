@@ -1,0 +1,3 @@
+extends: ft
+about: ft with as many blocks as the final graph of osml
+sized_by: osml

@@ -1,0 +1,3 @@
+extends: ftml
+about: ftml with as many blocks as the final graph of osml
+sized_by: osml

@@ -1,0 +1,4 @@
+extends: hml
+about: hml without the transformation omega
+omega: never
+space: {gamma: null}

@@ -1,0 +1,12 @@
+_target_: metatrail.algorithms.episodic.maml.MAML
+about: an initialisation that adapts in a few steps
+extends: _adapted
+alpha: 0.03
+beta: 0.003
+inner_steps: 1
+second_order: true
+paper: {alpha: 0.4, beta: 0.001}
+head: zero
+variants:
+  head=random: {head: random}
+  head=trained: {head: trained}

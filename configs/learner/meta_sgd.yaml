@@ -1,0 +1,13 @@
+_target_: metatrail.algorithms.episodic.meta_sgd.MetaSGD
+about: maml with a learned step size for every weight
+extends: _adapted
+alpha: 0.03
+beta: 0.003
+gamma: 0.001
+annealed: [beta, gamma]
+space:
+  gamma: {low: 1.0e-4, high: 1.0e-2}
+head: zero
+variants:
+  head=random: {head: random}
+  head=trained: {head: trained}

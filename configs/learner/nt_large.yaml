@@ -1,0 +1,3 @@
+extends: nt
+about: nt with as many blocks as the final graph of osml
+sized_by: osml

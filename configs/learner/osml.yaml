@@ -1,0 +1,24 @@
+_target_: metatrail.algorithms.online.osml.OSML
+about: a graph of blocks, with a pathway searched for each task
+kind: online
+replays: true
+beta1: 0.001
+beta2: 0.01
+beta3: 0.002
+beta4: 0.03
+beta5: 0.002
+search_steps: 10
+meta_steps: 16
+meta_batch: 1
+inner_steps: 1
+routing: search
+novel: random
+margin: 0.0
+search_moves_graph: false
+paper: {beta1: 0.001, beta2: 0.01, beta3: 0.001, beta4: 0.01, beta5: 0.001}
+space:
+  beta1: {low: 1.0e-4, high: 1.0e-2}
+  beta2: {low: 1.0e-3, high: 0.1}
+  beta3: {low: 3.0e-4, high: 1.0e-2}
+  beta4: {low: 3.0e-3, high: 0.3}
+  beta5: {low: 3.0e-4, high: 1.0e-2}

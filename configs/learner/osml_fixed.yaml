@@ -1,0 +1,4 @@
+extends: osml
+about: osml with growth off, so one block in each layer
+routing: fixed
+space: {beta1: null, beta2: null}

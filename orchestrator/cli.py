@@ -1,0 +1,116 @@
+"""The `metatrail` command. Commands import what they need, so that help and errors are quick."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from metatrail.orchestrator.errors import Refusal, SweepError
+
+app = typer.Typer(
+    help="Fair, tuned, resumable comparisons of meta-learners.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="The sweep's folder.")]
+
+
+def console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+
+
+@app.command()
+def run(overrides: Overrides = None) -> None:
+    """Start a sweep, or resume it.
+
+    For example: experiment=omniglot learners=[hml,maml] budget=quick search.trials=8 seeds=3
+    out=FOLDER data_root=FOLDER
+    """
+    from metatrail.orchestrator.config import load
+
+    config = load(overrides or [])
+    from metatrail.orchestrator.sweep import run_sweep
+
+    if not run_sweep(config, console()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(overrides: Overrides = None) -> None:
+    """Check the config and data, and estimate time, memory and disk."""
+    from metatrail.orchestrator.config import load
+
+    config = load(overrides or [])
+    from metatrail.orchestrator.checking import print_check
+
+    print_check(config, console())
+
+
+@app.command("list")
+def list_choices() -> None:
+    """List the experiments, the learners and their searched rates."""
+    from metatrail.orchestrator.listing import print_listing
+
+    print_listing(console())
+
+
+@app.command()
+def status(out: Out) -> None:
+    """Show how far a sweep has come."""
+    from metatrail.orchestrator.status import print_status
+    from metatrail.orchestrator.store import Store
+
+    print_status(Store(Path(out)), console())
+
+
+@app.command()
+def report(
+    out: Out,
+    others: Annotated[
+        list[str] | None, typer.Argument(help="Sweeps with other samples=, to set beside it.")
+    ] = None,
+) -> None:
+    """Write a sweep's summary and report again, and print its results."""
+    from metatrail.orchestrator.store import Store
+    from metatrail.orchestrator.views.report import write_report
+    from metatrail.orchestrator.views.summary import print_results, write_summary
+
+    store = Store(Path(out))
+    write_summary(store)
+    write_report(store, [Store(Path(other)) for other in others or []])
+    print_results(store, console())
+    typer.echo(f"Report: {store.folder / 'report.html'}")
+
+
+@app.command()
+def ui(
+    out: Out, port: Annotated[int | None, typer.Option(help="By default 5000, if free.")] = None
+) -> None:
+    """Browse a sweep in MLflow, on this machine only."""
+    from metatrail.orchestrator.store import Store
+    from metatrail.orchestrator.views.browser import serve
+
+    serve(Store(Path(out)), port)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit codes: 0 done, 1 no result for some learner, 2 refused, 130 interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(arguments, prog_name="metatrail")
+    except Exception as error:
+        from metatrail.datasets.specs import DataError
+
+        if not isinstance(error, Refusal | DataError | SweepError):
+            raise
+        typer.echo(f"metatrail: {error}", err=True)
+        sys.exit(1 if isinstance(error, SweepError) else 2)

@@ -1,0 +1,237 @@
+"""What a sweep does next: any earlier stage, the search, then the winner on fresh seeds.
+
+The plan is a function of the config and the stored scores. So resuming, extending and starting
+afresh are one and the same.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from metatrail.datasets.catalog import Survey
+from metatrail.orchestrator import proposals
+from metatrail.orchestrator.config import Config, ExperimentConfig
+from metatrail.orchestrator.halving import Ladder
+from metatrail.orchestrator.jobs import Update
+from metatrail.orchestrator.ledger import Entry, Ledger
+from metatrail.orchestrator.overrides import without_credentials
+from metatrail.orchestrator.records import DataFacts, Experiment, Options, Study, Sweep, TrialSpec
+from metatrail.orchestrator.roster import LearnerConfig
+
+SEARCH_SEED = 0  # the final runs count from 1
+
+
+def first_spec(experiment: ExperimentConfig, learner: LearnerConfig, survey: Survey) -> TrialSpec:
+    """The search's trial with the defaults; every other spec is a change of this one."""
+    facts = {name: getattr(survey, name) for name in DataFacts.model_fields}
+    return TrialSpec(
+        experiment=experiment.name,
+        kind=experiment.kind,
+        phase="search",
+        seed=SEARCH_SEED,
+        learner=learner.spec,
+        network=experiment.network,
+        training=experiment.training,
+        data=DataFacts(**facts),
+    )
+
+
+def changed(spec: TrialSpec, **changes: Any) -> TrialSpec:
+    return TrialSpec(**{name: getattr(spec, name) for name in TrialSpec.model_fields} | changes)
+
+
+def cause_of(entry: Entry) -> str:
+    """Why a trial will give no result; empty if it has given one or still may."""
+    if entry.given_up and entry.trial:
+        return f"failed: {entry.trial.error.partition(chr(10) * 2)[0]}"
+    return "diverged" if entry.progress.outcome == "diverged" else ""
+
+
+class StudyPlan:
+    def __init__(
+        self,
+        ledger: Ledger,
+        experiment: ExperimentConfig,
+        learner: LearnerConfig,
+        spec: TrialSpec,
+        stage: Entry | None,
+        sized_by: "StudyPlan | None",
+    ) -> None:
+        self.ledger, self.experiment, self.learner, self.spec = ledger, experiment, learner, spec
+        self.stage, self.sized_by = stage, sized_by
+        self.study = Study(learner=learner.spec.name, space=learner.space)
+        search = experiment.search
+        self.candidates = [] if search.trials == 1 else proposals.up_front(learner, search)
+        at_share = (min(m for m in spec.milestones if m >= r * spec.steps) for r in search.rungs)
+        self.ladder = Ladder(sorted({*at_share, spec.steps}), search.keep)
+        self.begun, self.exhausted = False, search.method != "optuna"
+
+    @property
+    def finals(self) -> list[Entry]:
+        return [self.ledger.entries[trial_id] for trial_id in self.study.finals]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.study.finals or self.study.problem) and not any(
+            entry.has_work for entry in self.finals
+        )
+
+    def advance(self) -> bool:
+        """Take every decision that the scores so far allow. True if `study` has changed."""
+        study = self.study
+        before = (len(study.search), len(study.finals), study.problem)
+        if not self.begun and not study.problem and self.prerequisites_met():
+            self.begun = True
+            if len(self.candidates) > 1:
+                self.enter(self.candidates)
+            else:
+                self.start_finals(
+                    self.candidates[0] if self.candidates else self.spec.learner.options
+                )
+        if study.search and not study.finals and not study.problem:
+            self.advance_search()
+        for entry in self.finals:
+            if (cause := cause_of(entry)) and not study.problem:
+                study.problem = f"The final run with seed {entry.spec.seed} {cause}"
+        return before != (len(study.search), len(study.finals), study.problem)
+
+    def prerequisites_met(self) -> bool:
+        if self.stage:
+            if cause := cause_of(self.stage):
+                self.study.problem = f"Pre-training {cause}"
+            if self.stage.progress.outcome != "done":
+                return False
+        if self.sized_by:
+            first = next(iter(self.sized_by.finals), None)
+            if first is None or first.progress.outcome != "done":
+                if self.sized_by.finished:
+                    self.study.problem = (
+                        f"It is sized by {self.sized_by.study.learner}, which failed"
+                    )
+                return False
+            blocks = [max(used) + 1 for used in zip(*first.progress.pathways, strict=True)]
+            self.spec = changed(
+                self.spec, network=self.spec.network.model_copy(update={"blocks": blocks})
+            )
+        return True
+
+    def with_options(self, options: Options, **changes: Any) -> TrialSpec:
+        learner = self.spec.learner.model_copy(update={"options": options})
+        return changed(self.spec, learner=learner, **changes)
+
+    def enter(self, candidates: list[Options]) -> None:
+        for options in candidates:
+            spec, rungs = self.with_options(options), tuple(self.ladder.rungs[:-1])
+            if spec.id not in self.ledger.entries:
+                self.ledger.enrol(spec, self.learner.source, rungs, priority=len(self.study.search))
+                self.study.search.append(spec.id)
+                self.ladder.enter(spec.id)
+                self.ledger.allow(spec.id, self.ladder.rungs[0])
+
+    def advance_search(self) -> None:
+        ledger, ladder, study = self.ledger, self.ladder, self.study
+        while True:
+            for trial_id, until in ladder.judge(ledger.score_at):
+                if until is None:
+                    ledger.stop(trial_id)
+                else:
+                    ledger.allow(trial_id, until)
+            if self.exhausted or len(ladder.scores[0]) < len(study.search):
+                break
+            self.ask_optuna()
+        if not (ladder.settled and self.exhausted):
+            return
+        study.winner = ladder.winner
+        if study.winner:
+            self.start_finals(ledger.entries[study.winner].spec.learner.options)
+        else:
+            cause = cause_of(ledger.entries[study.search[0]])
+            study.problem = f"No trial of the search reached its end. The first {cause}"
+
+    def ask_optuna(self) -> None:
+        entered = len(self.study.search)
+        options = [self.ledger.entries[each].spec.learner.options for each in self.study.search]
+        if (left := (self.experiment.search.trials or 0) - entered) > 0:
+            tried = list(zip(options, self.ladder.scores[0], strict=True))
+            self.enter(proposals.suggested(self.learner, tried, min(left, proposals.OPTUNA_BATCH)))
+        self.exhausted = len(self.study.search) == entered
+
+    def start_finals(self, options: Options) -> None:
+        for seed in range(1, self.experiment.seeds + 1):
+            spec = self.with_options(options, phase="final", seed=seed)
+            self.ledger.enrol(spec, self.learner.source, (), len(self.study.search) + seed)
+            self.ledger.allow(spec.id, spec.steps)
+            self.study.finals.append(spec.id)
+
+
+class Plan:
+    def __init__(self, config: Config, surveys: dict[str, Survey], ledger: Ledger) -> None:
+        self.ledger, self.studies = ledger, list[StudyPlan]()
+        self.on_changed: Callable[[], None] = lambda: None
+        tracking_uri = config.running.tracking_uri
+        self.sweep = Sweep(
+            name=config.name,
+            budget=config.budget,
+            overrides=config.overrides,
+            tracking_uri=tracking_uri and without_credentials(tracking_uri),
+            experiments=[self.lay_out(each, surveys) for each in config.experiments],
+        )
+
+    def lay_out(self, experiment: ExperimentConfig, surveys: dict[str, Survey]) -> Experiment:
+        survey, stage = surveys[experiment.name], None
+        notes = [*survey.notes, experiment.note]
+        if before := experiment.pretraining:
+            stage = self.enrol_stage(before, surveys[before.name])
+            notes.append(f"Every learner starts from one network pre-trained on {before.name}.")
+        if experiment.network.transductive:
+            notes.append("Batch norm is transductive: test images share their statistics.")
+        plans: dict[str, StudyPlan] = {}
+        for learner in experiment.learners:
+            spec = changed(
+                first_spec(experiment, learner, survey), pretrained=stage and stage.spec.id
+            )
+            sized_by = plans[learner.sized_by] if learner.sized_by else None
+            plans[learner.spec.name] = StudyPlan(
+                self.ledger, experiment, learner, spec, stage, sized_by
+            )
+        self.studies += plans.values()
+        return Experiment(
+            name=experiment.name,
+            kind=experiment.kind,
+            notes=[note for note in notes if note],
+            stage=stage.spec.id if stage else None,
+            studies=[plan.study for plan in plans.values()],
+        )
+
+    def enrol_stage(self, experiment: ExperimentConfig, survey: Survey) -> Entry:
+        spec = changed(first_spec(experiment, experiment.learners[0], survey), phase="stage")
+        stage = self.ledger.enrol(spec, None, (), priority=-1)
+        done = stage.trial and stage.progress.outcome == "done"
+        if done and stage.trial and self.ledger.store.checkpoint(stage.trial) is None:
+            stage.trial.progress.outcome = None  # its weights are damaged: make them again
+        self.ledger.allow(spec.id, spec.steps)
+        return stage
+
+    def advance(self) -> None:
+        changes = [plan.advance() for plan in self.studies]
+        if any(changes):
+            self.ledger.store.save_sweep(self.sweep)
+            self.on_changed()
+
+    def record(self, trial_id: str, update: Update) -> bool:
+        """Take in a worker's update, and say whether its trial goes on."""
+        if not update.error:
+            self.ledger.record(trial_id, update)
+        if update.progress:
+            self.advance()
+        goes_on = not update.error and self.ledger.entries[trial_id].has_work
+        if not goes_on:
+            self.release(trial_id, update.error)
+        return goes_on
+
+    def release(self, trial_id: str, error: str = "") -> None:
+        self.ledger.release(trial_id, error)
+        self.advance()
+
+    @property
+    def finished(self) -> bool:
+        return not self.ledger.running and not self.ledger.has_waiting

@@ -1,0 +1,115 @@
+"""Everything that can be refused before any training: data, learners, devices and stored code."""
+
+from pathlib import Path
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from metatrail.datasets import catalog
+from metatrail.datasets.catalog import Survey
+from metatrail.orchestrator.config import Config, ExperimentConfig
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.plan import first_spec
+from metatrail.orchestrator.provenance import code_hash
+from metatrail.orchestrator.records import Trial
+from metatrail.orchestrator.store import Store
+
+SHARE_OF_A_GPU = 0.25  # small steps leave a card idle, so four trials share one
+
+
+def with_stages(config: Config) -> list[ExperimentConfig]:
+    stages = [each.pretraining for each in config.experiments if each.pretraining]
+    return [*stages, *config.experiments]
+
+
+def survey_data(config: Config) -> dict[str, Survey]:
+    data_root, images = (
+        Path(path).expanduser().resolve() if path else None
+        for path in (config.running.data_root, config.running.images)
+    )
+    surveys = {}
+    for each in with_stages(config):
+        found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+        side = min(found.input_shape[:-1], default=None)
+        if side is not None and side >> each.network.depth == 0:
+            raise Refusal(
+                f"Each block halves the image, and {side} pixels allow {side.bit_length() - 1} "
+                f"blocks, not network.depth={each.network.depth}. Lower it, or raise data.size."
+            )
+        if each.network.depth == 0 and side is not None:
+            raise Refusal("A network on images needs network.depth=1 or more.")
+        surveys[each.name] = found
+    return surveys
+
+
+def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
+    """Build each learner, and hold its options against the choices that its class allows."""
+    from metatrail.orchestrator.assembly import build_learner, build_network
+
+    for experiment in config.experiments:
+        for learner in experiment.learners:
+            spec, name = (
+                first_spec(experiment, learner, surveys[experiment.name]),
+                learner.spec.name,
+            )
+            try:
+                built = build_learner(spec, build_network(spec, "cpu"), learner.source)
+            except (TypeError, ValueError) as error:
+                raise Refusal(f"Cannot build {name} for {experiment.name}: {error}") from None
+            settings = [
+                spec.learner.options,
+                *spec.learner.test_grid,
+                *spec.learner.variants.values(),
+            ]
+            settings += [{key: v} for key, at in learner.space.items() for v in at.values or ()]
+            hints = get_type_hints(type(built))
+            for key, value in (item for each in settings for item in each.items()):
+                if get_origin(hints[key]) is Literal and value not in get_args(hints[key]):
+                    choices = ", ".join(map(str, get_args(hints[key])))
+                    raise Refusal(f"learner.{name}.{key} is one of {choices}, not {value}.")
+            wider = set(spec.data.spec.test_ways or ()) - {spec.data.outputs}
+            if spec.learner.options.get("head") == "trained" and wider:
+                raise Refusal(
+                    f"learner.{name}.head=trained fits only {spec.data.outputs} ways. "
+                    f"Set data.test_ways=[{spec.data.outputs}]."
+                )
+
+
+def local_gpu_share(wanted: float | None) -> tuple[int, float]:
+    """This machine's GPUs, and each trial's share of one."""
+    import torch
+
+    gpus = torch.cuda.device_count() if wanted != 0 else 0
+    if wanted and not gpus:
+        build = "" if torch.backends.cuda.is_built() else " (this PyTorch is a CPU build)"
+        raise Refusal(
+            f"gpus_per_trial={wanted:g}, but PyTorch finds no GPU here{build}.\n"
+            "Leave the key out to use the CPU, or submit to a cluster that has one."
+        )
+    return gpus, wanted or (SHARE_OF_A_GPU if gpus else 0.0)
+
+
+def settle_code_changes(config: Config, store: Store) -> None:
+    """Stop, unless told what to do with stored trials whose learner or engine has changed."""
+    learners = {
+        (experiment.name, learner.spec.name): code_hash(learner.spec.target, learner.source)
+        for experiment in with_stages(config)
+        for learner in experiment.learners
+    }
+    stale: list[tuple[Trial, str]] = []
+    for trial in filter(None, map(store.trial, store.trial_ids())):
+        code = learners.get((trial.spec.experiment, trial.spec.learner.name))
+        if code and code not in (trial.code, *trial.kept_under):
+            stale.append((trial, code))
+    choice = config.running.on_code_change
+    if stale and choice == "stop":
+        names = ", ".join(sorted({trial.spec.learner.name for trial, _ in stale}))
+        raise Refusal(
+            f"The code has changed since {len(stale)} stored trials ran ({names}). Add one of:\n"
+            "  on_code_change=keep   go on from them; the report will say so\n"
+            "  on_code_change=redo   run them again; the old ones move to OUT/replaced"
+        )
+    for trial, code in stale:
+        if choice == "keep":
+            trial.kept_under.append(code)
+            store.save_trial(trial)
+        else:
+            store.set_aside(trial)

@@ -1,0 +1,83 @@
+"""One run of a sweep, from a checked config to its summary, report and MLflow runs."""
+
+import shlex
+
+from rich.console import Console
+from rich.text import Text
+
+from metatrail.datasets import catalog
+from metatrail.datasets.catalog import Survey
+from metatrail.orchestrator import preflight, runtime
+from metatrail.orchestrator.config import Config
+from metatrail.orchestrator.display import Display
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.ledger import Ledger
+from metatrail.orchestrator.plan import Plan
+from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.views.report import write_report
+from metatrail.orchestrator.views.summary import print_results, write_summary
+from metatrail.orchestrator.views.tracking import Tracker
+
+WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
+
+
+def run_sweep(config: Config, console: Console) -> bool:
+    """Start or resume. True if every learner ended with a result."""
+    store = Store(config.out)
+    check_folder(store)
+    surveys = preflight.survey_data(config)
+    if not store.has_sweep() or config.overrides != store.sweep().overrides:
+        check_machine(config, surveys)  # an accepted command is spared the import of PyTorch
+    with store.locked():
+        preflight.settle_code_changes(config, store)
+        plan = Plan(config, surveys, Ledger(store, config.running))
+        plan.advance()
+        store.save_sweep(plan.sweep)
+        with Tracker(store, config.running.tracking_uri) as tracker:
+            plan.ledger.on_saved, plan.on_changed = tracker.notify, tracker.notify_sweep
+            try:
+                if not plan.finished:
+                    train(config, plan, surveys, console)
+            finally:
+                plan.ledger.pause_all()
+                write_summary(store)
+            write_report(store)
+    print_results(store, console)
+    closing = [tracker.problem] if tracker.problem else []
+    if left_out := len(set(store.trial_ids()) - set(plan.ledger.entries)):
+        closing.append(
+            f"{left_out} stored trials ran with other settings or data, and are left out."
+        )
+    closing.append(f"Report: {store.folder / 'report.html'}")
+    closing.append(f"Browse: metatrail ui {shlex.quote(str(config.out))}")
+    console.print(Text("\n".join(closing)), soft_wrap=True)
+    return not any(study.study.problem for study in plan.studies)
+
+
+def check_folder(store: Store) -> None:
+    if store.has_sweep():
+        store.sweep()  # refuses a newer format before anything is touched
+    elif not store.trial_ids():
+        for name in WRITTEN_OVER:
+            if (store.folder / name).exists():
+                raise Refusal(
+                    f"{store.folder} is no sweep, and its {name} would be written over. "
+                    "Choose another out=."
+                )
+
+
+def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
+    preflight.check_learners(config, surveys)
+    preflight.local_gpu_share(config.running.gpus_per_trial)
+
+
+def train(config: Config, plan: Plan, surveys: dict[str, Survey], console: Console) -> None:
+    preflight.check_learners(config, surveys)
+    gpus, share = preflight.local_gpu_share(config.running.gpus_per_trial)
+    with Display(plan, console) as display:
+        display.say(f"Sweep {config.name} in {plan.ledger.store.folder}; Ctrl-C pauses it.")
+        with runtime.connect(gpus=gpus):
+            from metatrail.orchestrator.scheduling import run_plan
+
+            data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
+            run_plan(plan, data, share, display.tick)

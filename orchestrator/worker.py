@@ -1,0 +1,24 @@
+"""Runs inside a Ray worker: one job's trial loop, with failures turned into updates."""
+
+import socket
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from metatrail.datasets.catalog import Data
+from metatrail.orchestrator.jobs import Job, Update
+from metatrail.orchestrator.trial import run_trial
+
+
+def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
+    torch.set_num_threads(1)  # more threads would sum in another order, and change results
+    node = socket.gethostname()
+    try:
+        device = torch.cuda.get_device_name() if use_gpu else "cpu"
+        for update in run_trial(job, data, "cuda" if use_gpu else "cpu"):
+            yield replace(update, node=node, device=device)
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}")
