@@ -46,6 +46,11 @@ def describe(name: str, cache: Path) -> dict[str, Any]:
     return where | model
 
 
+def on_this_machine(model: dict[str, Any]) -> dict[str, Any]:
+    """The model by its folder, for Ray's workers, whose home and hub cache may be another."""
+    return model | {"name": str(_folder(model["name"], model["revision"]))}
+
+
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """Resize and crop as the model's own preprocessor does."""
     model = preprocessing["backbone"]

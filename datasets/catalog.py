@@ -125,12 +125,13 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     size = spec.size or listing.size
     preprocessing: dict[str, Any] = {"size": size, "grey": listing.grey, "invert": listing.invert}
     shape: tuple[int, ...] = (size, size, 1 if listing.grey else 3)
-    notes, recipe = list(listing.notes), preprocessing
+    notes, recipe, for_workers = list(listing.notes), preprocessing, preprocessing
     if spec.backbone:
         from metatrail.datasets import backbone
 
         model = backbone.describe(spec.backbone, cache)
         preprocessing, shape = {"backbone": model}, (model["features"],)
+        for_workers = {"backbone": backbone.on_this_machine(model)}
         recipe = {key: value for key, value in model.items() if key not in ("name", "revision")}
         notes.append(
             f"Frozen features of the pretrained {Path(spec.backbone).name}, which may have seen "
@@ -143,7 +144,7 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     content = [VERSION, recipe, [(job.picture.digest, job.looks) for job in jobs]]
     count = sum(len(job.looks) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
-    shard = Shard(_digest(content), jobs, preprocessing, (count, *shape), dtype, file_stamps(jobs))
+    shard = Shard(_digest(content), jobs, for_workers, (count, *shape), dtype, file_stamps(jobs))
     return Survey(
         spec=fit.spec.model_copy(update={"size": size}),
         kind=kind,

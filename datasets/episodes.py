@@ -23,6 +23,9 @@ class Sampler(Protocol):
     def held_out(self, split: Split, key: Key, shape: Shape, episodes: range) -> Episodes:
         """Episodes on unseen classes. Each depends on the key and its number alone."""
 
+    def gallery(self, key: Key, ways: int, shots: int) -> Batch:
+        """One task of test classes to look at, with fewer ways or shots if the data has no more."""
+
 
 def sampler(data: Data, spec: DataSpec, device: str) -> Sampler:
     assert spec.ways and spec.shots and spec.queries, "the spec comes from a survey"
@@ -88,6 +91,12 @@ class ImageSampler:
         rows = table.members(classes, uniform)
         return Episodes(self._batch(rows[..., :shots]), self._batch(rows[..., shots:], order))
 
+    def gallery(self, key: Key, ways: int, shots: int) -> Batch:
+        random, table = key.generator(), self.tables["test"]
+        classes = table.choose(random, min(ways, len(table.counts)))
+        each = min(shots, table.counts[classes].min())
+        return self._batch(table.members(classes[None], random.random((1, 2, len(classes), each))))
+
     def _batch(self, rows: Indices, order: Indices | None = None) -> Batch:
         tasks, ways, each = rows.shape
         device = self.pool.device
@@ -115,6 +124,9 @@ class RegressionSampler:
             for i in episodes
         ]
         return self._episodes(*map(np.concatenate, zip(*drawn, strict=True)))
+
+    def gallery(self, key: Key, ways: int, shots: int) -> Batch:
+        return self.held_out("test", key, Shape(ways, shots), range(1)).support
 
     def _episodes(self, *arrays: NDArray[np.float64]) -> Episodes:
         both = [torch.from_numpy(array).to(torch.get_default_dtype()) for array in arrays]

@@ -134,8 +134,8 @@ def _entries(root: Path, cache: Path) -> tuple[list[Entry], list[str], bool]:
     listed = {entry.picture for entry in entries}
     if unlisted := [path for path, picture in by_path.items() if picture not in listed]:
         raise DataError(
-            f"{table.source} does not list these images: {some(unlisted)}.\nGive the unpacked table "
-            "as images= to use only its rows, or move it away to take labels from the folders."
+            f"{table.source} does not list these images: {some(unlisted)}.\nGive the unpacked "
+            "table as images= to use only its rows, or move it away to use the folders' names."
         )
     return entries, _about(table) + facts, True
 
