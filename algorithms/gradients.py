@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from metatrail.algorithms.accelerate import CudaRecorder, Replayer
+from metatrail.algorithms.chunks import joined, piece_size, pieces
+from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
 from metatrail.algorithms.networks import Network, per_task, select, without
 
@@ -53,9 +56,14 @@ class Step(NamedTuple):
 
 
 def differentiate(losses: Tensor, weights: Weights, **options: bool) -> Weights:
-    """Gradients of the summed per-task losses."""
+    """Gradients of the summed per-task losses; zero for a weight that they do not use."""
     meter.gradients += len(losses)
-    found = torch.autograd.grad(losses.sum(), list(weights.values()), **options)  # type: ignore[arg-type]
+    found = torch.autograd.grad(
+        losses.sum(),
+        list(weights.values()),
+        materialize_grads=True,
+        **options,  # type: ignore[arg-type]
+    )
     return dict(zip(weights, found, strict=True))
 
 
@@ -73,33 +81,73 @@ def inner_loop(
     """SGD on each task's support loss. `fixed` weights take part but are not adapted.
 
     The result is differentiable in `weights`, `rate` and `fixed`; at first order the inner
-    gradients count as constants.
+    gradients count as constants. A rate that is a tensor has a task axis, or no axes.
     """
-    fixed = fixed or {}
-    for _ in range(steps):
-        at = {
-            name: value if second_order and value.requires_grad else value.detach().requires_grad_()
-            for name, value in weights.items()
-        }
-        slopes = differentiate(network.loss(at | fixed, support), at, create_graph=second_order)
-        weights = {name: weights[name] - _rate_of(rate, name) * slopes[name] for name in weights}
-    return weights | fixed
+    fixed, tasks = fixed or {}, len(support.inputs)
+    if not steps:
+        return weights | fixed
+    size = tasks if second_order else piece_size(tasks, support.inputs)
+    adapted = []
+    for own, batch, rates, held in pieces((weights, support, rate, fixed), tasks, size):
+        loss = network.loss_on(batch)
+        # As new views, weights that were computed from one another get partial derivatives.
+        own = {name: laid_out(value) for name, value in own.items()}
+        held = held if second_order else _detached(held)
+        for _ in range(steps):
+            at = {
+                name: x if second_order and x.requires_grad else x.detach().requires_grad_()
+                for name, x in own.items()
+            }
+            own = _stepped(
+                own, differentiate(loss(at | held), at, create_graph=second_order), rates
+            )
+        adapted.append(own)
+    return joined(adapted) | fixed
 
 
-@torch.enable_grad()
 def gradient(
     objective: Objective, weights: Weights, *inputs: Any
 ) -> tuple[Tensor, Weights, Weights]:
-    """The objective's mean over tasks, its gradient, and the per-task results that it kept."""
-    tasks = len(next(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)))
+    """The objective's mean over tasks, its gradient, and the per-task results that it kept.
+
+    Tasks are taken a few at a time, and fewer again if the device runs out of memory.
+    """
+    leaves = tree_leaves(inputs, is_leaf=lambda node: isinstance(node, Batch))
+    batches = [leaf.inputs for leaf in leaves if isinstance(leaf, Batch)]
+    tasks = len((batches or [leaf for leaf in leaves if isinstance(leaf, Tensor)])[0])
+    size, counted = piece_size(tasks, *batches), meter.gradients
+    while True:
+        try:
+            return _gradient_in_pieces(objective, weights, pieces(inputs, tasks, size), tasks, size)
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+            size, meter.gradients = -(-size // 2), counted
+
+
+@torch.enable_grad()
+def _gradient_in_pieces(
+    objective: Objective, weights: Weights, parts: list[tuple[Any, ...]], tasks: int, size: int
+) -> tuple[Tensor, Weights, Weights]:
     leaves = {name: value.detach().requires_grad_() for name, value in weights.items()}
-    losses = objective(per_task(leaves, tasks), *inputs)
-    main, own, kept = losses if isinstance(losses, Losses) else Losses(losses)
-    slopes: Weights = {}
-    for prefix, loss in own.items():
-        slopes |= differentiate(loss / tasks, select(leaves, prefix), retain_graph=True)
-    slopes |= differentiate(main / tasks, without(leaves, *own))
-    return main.detach().mean(), slopes, {name: value.detach() for name, value in kept.items()}
+
+    def of_piece(inputs: tuple[Any, ...], count: int) -> tuple[Weights, tuple[Tensor, Weights]]:
+        losses = objective(per_task(leaves, count), *inputs)
+        main, own, kept = losses if isinstance(losses, Losses) else Losses(losses)
+        slopes: Weights = {}
+        for prefix, loss in own.items():
+            slopes |= differentiate(loss / tasks, select(leaves, prefix), retain_graph=True)
+        slopes |= differentiate(main / tasks, without(leaves, *own))
+        return slopes, (main.detach(), _detached(kept))
+
+    total: Weights = {}
+    results = []
+    for place, inputs in enumerate(parts):
+        slopes, result = of_piece(inputs, min(size, tasks - place * size))
+        total = {name: total[name] + slopes[name] for name in total} or slopes
+        results.append(result)
+    main, kept = joined(results)
+    return main.mean(), {name: total[name].contiguous() for name in weights}, kept
 
 
 def trainable(weights: Weights) -> Trainable:
@@ -110,22 +158,58 @@ def trainable(weights: Weights) -> Trainable:
 
 def adam(state: Trainable, slopes: Weights, rate: Rates) -> Trainable:
     """One step of Adam with PyTorch's defaults."""
-    steps = state["steps"] + 1
-    mean_bias, square_bias = 1 - 0.9**steps, 1 - 0.999**steps
-    weights, mean, square = {}, {}, {}
-    for name, value in state["weights"].items():
-        mean[name] = state["mean"][name].lerp(slopes[name], 0.1)
-        square[name] = state["square"][name].lerp(slopes[name].square(), 0.001)
-        spread = (square[name] / square_bias).sqrt() + 1e-8
-        weights[name] = value - _rate_of(rate, name) / mean_bias * mean[name] / spread
-    return Trainable(weights=weights, mean=mean, square=square, steps=steps)
+    names, steps = list(state["weights"]), state["steps"] + 1
+    new = [slopes[name] for name in names]
+    mean = torch._foreach_lerp([state["mean"][name] for name in names], new, 0.1)
+    square = torch._foreach_mul([state["square"][name] for name in names], 0.999)
+    torch._foreach_addcmul_(square, new, new, 0.001)
+    spread = torch._foreach_div(square, 1 - 0.999**steps)
+    torch._foreach_sqrt_(spread)
+    torch._foreach_add_(spread, 1e-8)
+    torch._foreach_mul_(spread, 1 - 0.9**steps)
+    direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
+    return Trainable(
+        weights=_stepped(state["weights"], direction, rate),
+        mean=dict(zip(names, mean, strict=True)),
+        square=dict(zip(names, square, strict=True)),
+        steps=steps,
+    )
 
 
 def descend(objective: Objective, state: Trainable, rate: Rates, *inputs: Any) -> Step:
-    """One Adam step on the objective's mean over tasks."""
-    loss, slopes, kept = gradient(objective, state["weights"], *inputs)
-    return Step(adam(state, slopes, rate), loss, kept)
+    """One Adam step on the objective's mean over tasks; on a GPU, replayed as a CUDA graph."""
+    run = _replayed_step if state["steps"].is_cuda else counted_step
+    step: Step
+    step, gradients = run(objective, rate, state, *inputs)
+    meter.gradients += gradients
+    return step
 
 
-def _rate_of(rate: Rates, name: str) -> float | Tensor:
-    return rate[name] if isinstance(rate, Mapping) else rate
+def counted_step(
+    objective: Objective, rate: Rates, state: Trainable, *inputs: Any
+) -> tuple[Step, int]:
+    """`descend` as a pure function, which returns its work, since a replay runs no Python."""
+    before = meter.gradients
+    try:
+        loss, slopes, kept = gradient(objective, state["weights"], *inputs)
+        return Step(adam(state, slopes, rate), loss, kept), meter.gradients - before
+    finally:
+        meter.gradients = before
+
+
+_replayed_step = Replayer(counted_step, CudaRecorder())
+
+
+def _stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
+    stepped = {}
+    for name, value in weights.items():
+        size = rate[name] if isinstance(rate, Mapping) else rate
+        if isinstance(size, Tensor):
+            stepped[name] = value.addcmul(slopes[name], size, value=-1)
+        else:
+            stepped[name] = value.add(slopes[name], alpha=-size)
+    return stepped
+
+
+def _detached(weights: Mapping[str, Tensor]) -> Weights:
+    return {name: value.detach() for name, value in weights.items()}

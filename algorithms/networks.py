@@ -6,14 +6,16 @@ Names: `L.weight`, `L.scale` and `L.shift` (or `L.bias`) for layer L; `head.weig
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.blocks import Statistics, conv_block, linear
+from metatrail.algorithms.blocks import Patches, Statistics, conv_block, first_maps
+from metatrail.algorithms.blocks import linear as linear
+from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
 
 HeadStart = Literal["zero", "random"]
@@ -105,6 +107,17 @@ class Network:
     def loss(self, weights: Weights, batch: Batch) -> Tensor:
         return self.error(self(weights, batch.inputs), batch.targets)
 
+    def loss_on(self, batch: Batch) -> Callable[[Weights], Tensor]:
+        """`loss` for many weights on one batch, which is prepared only once."""
+        maps = self._prepare(batch.inputs, own_statistics=True)
+
+        def loss(weights: Weights) -> Tensor:
+            features = self._layers(weights, maps, ())[0]
+            outputs = linear(features, weights["head.weight"], weights["head.bias"])
+            return self.error(outputs, batch.targets)
+
+        return loss
+
     @torch.no_grad()
     def embedder(self, weights: Weights, training_inputs: Tensor) -> Predictor:
         """Features of test inputs, normalised by the statistics of the task's training inputs."""
@@ -119,7 +132,27 @@ class Network:
     def _forward(
         self, weights: Weights, inputs: Tensor, given: Sequence[Statistics]
     ) -> tuple[Tensor, list[Statistics]]:
-        maps, used = inputs, []
+        """In pieces, unless a backward pass would keep them all alive anyway."""
+        if torch.is_grad_enabled():
+            return self._layers(weights, self._prepare(inputs, not given), given)
+        tasks, results = len(inputs), []
+        size = piece_size(tasks, inputs)
+        for own, images, statistics in pieces((weights, inputs, given), tasks, size):
+            count = images.shape[1]  # images are independent only under given statistics
+            parts = images.split(piece_size(count, images) if given else count, 1)
+            found = [self._layers(own, self._prepare(x, not given), statistics) for x in parts]
+            results.append((torch.cat([features for features, _ in found], 1), found[0][1]))
+        return joined(results)
+
+    def _prepare(self, inputs: Tensor, own_statistics: bool) -> Tensor | Patches:
+        if not self.convolutional:
+            return inputs
+        return first_maps(inputs, own_statistics) if self.depth else inputs.movedim(1, -2)
+
+    def _layers(
+        self, weights: Weights, maps: Tensor | Patches, given: Sequence[Statistics]
+    ) -> tuple[Tensor, list[Statistics]]:
+        used = []
         for layer in range(self.depth):
             weight = weights[f"{layer}.weight"]
             if self.convolutional:
@@ -128,13 +161,16 @@ class Network:
                 maps, statistics = conv_block(maps, weight, scale, shift, statistics)
                 used.append(statistics)
             else:
+                assert isinstance(maps, Tensor)
                 maps = linear(maps, weight, weights[f"{layer}.bias"]).relu()
             if maps.shape[-1] > self.width:
                 maps = self._mix(maps, weights.get(f"{layer}.mix"))
+        assert isinstance(maps, Tensor)
         if "omega.weight" in weights:
             positions = maps.reshape(len(maps), -1, self.channels)
-            maps = linear(positions, weights["omega.weight"], weights["omega.bias"])
-        return maps.reshape(*inputs.shape[:2], -1), used
+            moved = linear(positions, weights["omega.weight"], weights["omega.bias"])
+            maps = moved.view(maps.shape)
+        return maps.movedim(-2, 1).flatten(2), used
 
     def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
         blocks = maps.unflatten(-1, (-1, self.width))

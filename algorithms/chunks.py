@@ -1,0 +1,40 @@
+"""Cutting work along the task axis, into pieces that fit the cache or the card."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+Tree = TypeVar("Tree")
+
+CPU_POSITIONS = 2**16  # pixels, or vectors, in one piece
+GPU_POSITIONS = 2**22
+
+
+def piece_size(count: int, *inputs: Tensor) -> int:
+    """How many of `count` equal parts of some network inputs to take at once.
+
+    This depends on shapes alone, so the rounding of a sum over pieces does too.
+    """
+    positions = sum(part.shape[:-1].numel() for part in inputs)
+    limit = CPU_POSITIONS if all(part.is_cpu for part in inputs) else GPU_POSITIONS
+    pieces = -(-count // max(1, limit * count // max(1, positions)))
+    return max(1, -(-count // max(1, pieces)))
+
+
+def pieces(tree: Tree, tasks: int, size: int) -> list[Tree]:
+    """The tree for each run of `size` tasks. Tensors without axes, such as rates, stay whole."""
+    if size >= tasks:
+        return [tree]
+
+    def cut(start: int) -> Any:
+        return tree_map_only(Tensor, lambda x: x[start : start + size] if x.dim() else x, tree)
+
+    return [cut(start) for start in range(0, tasks, size)]
+
+
+def joined(trees: list[Tree]) -> Tree:
+    """The inverse of `pieces`."""
+    whole: Tree = trees[0] if len(trees) == 1 else tree_map(lambda *x: torch.cat(x), *trees)
+    return whole
