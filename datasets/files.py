@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock
 
@@ -70,8 +71,7 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
     except READ_ERRORS as error:
         cause = str(error).splitlines()[0].rstrip(":")
         raise DataError(f"Cannot read {root}: {cause}. Copy or download it again.") from error
-    if len(found) > MAX_FILES:
-        raise DataError(f"{root} holds over {MAX_FILES:,} files, the limit. Use a part of it.")
+    _refuse_too_many(root, len(found))
     found.sort(key=lambda entry: entry[0])
     files = {name: picture for name, picture in found if picture}
     folders = [name for name, picture in found if not picture]
@@ -159,6 +159,11 @@ def _as_typed(entry: zipfile.ZipInfo) -> str:
         return entry.filename
 
 
+def _refuse_too_many(root: Path, count: int) -> None:
+    if count > MAX_FILES:
+        raise DataError(f"{root} holds over {MAX_FILES:,} files, the limit. Use a part of it.")
+
+
 def _refuse_oversize(path: Path, total: int, largest: int) -> None:
     if total > MAX_ARCHIVE_BYTES or largest > MAX_FILE_BYTES:
         raise DataError(
@@ -176,6 +181,19 @@ def _zip(path: str, _stamp: str) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
+class _StrictHeader(tarfile.TarInfo):
+    """By itself, tarfile takes a cut-off or damaged header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile, /) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from None
+
+
 def _repacked(tar: Path, cache: Path) -> Path:
     """A tar has no index, so its files are copied once into a zip, which can be read anywhere."""
     path = cache.absolute() / "archives" / short_hash(f"{tar}:{stamp(tar)}") / f"{tar.name}.zip"
@@ -184,8 +202,13 @@ def _repacked(tar: Path, cache: Path) -> Path:
             return path
         require_room(path.parent, tar.stat().st_size, f"Unpacking {tar.name}")
         total = 0
-        with replacing(path) as draft, tarfile.open(tar) as old, zipfile.ZipFile(draft, "w") as new:
-            for member in islice(old, MAX_FILES + 1):
+        with (
+            replacing(path) as draft,
+            tarfile.open(tar, tarinfo=_StrictHeader) as old,
+            zipfile.ZipFile(draft, "w") as new,
+        ):
+            for count, member in enumerate(old, 1):
+                _refuse_too_many(tar, count)
                 total += member.size
                 _refuse_oversize(tar, total, member.size)
                 require_room(path.parent, member.size + SPARE_BYTES, f"Unpacking {tar.name}")

@@ -41,7 +41,7 @@ def decoded_blocks(
     blocks = ray.data.range(len(shared), override_num_blocks=len(shared)).map_batches(
         work,
         batch_size=1,
-        compute=ray.data.TaskPoolStrategy(size=workers),
+        compute=ray.data.TaskPoolStrategy(size=min(workers, len(shared))),
         num_cpus=min(cores, 1),  # a head node may offer no CPU at all
         label_selector={"ray.io/node-id": node},  # the image files lie on this node alone
     )

@@ -4,6 +4,7 @@ import posixpath
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from metatrail.datasets.files import Files, Name, is_archive, list_files, some
@@ -24,10 +25,11 @@ def folder(request: Request) -> Listing:
     if request.images is None:
         raise DataError("Say where your images are: images=PATH, a folder, an archive or a table.")
     entries, facts, from_table = _entries(request.images.expanduser().absolute(), request.cache)
-    labels = sorted({entry.label for entry in entries})
-    spellings = Counter(_composed(label).casefold() for label in labels)
-    if alike := [label for label in labels if spellings[_composed(label).casefold()] > 1]:
-        facts.append(f"Labels that look alike are kept apart: {some(alike, 10)}.")
+    for column in ("label", "domain", "task"):
+        names = sorted({getattr(entry, column) for entry in entries})
+        spellings = Counter(_composed(name).casefold() for name in names)
+        if alike := [name for name in names if spellings[_composed(name).casefold()] > 1]:
+            facts.append(f"These {column}s look alike and are kept apart: {some(alike, 10)}.")
     if request.kind == "online":
         return _stream(request, entries, facts)
     return _episodes(request, entries, facts, from_table)
@@ -45,8 +47,8 @@ def _stream(request: Request, entries: list[Entry], facts: list[str]) -> Listing
     if mixed := [task for task in tasks if domains[task] > 1]:
         raise DataError(f"A task has one domain, but task {some(mixed)} has several. Rename them.")
     if tasks:
-        if all(task.isdecimal() for task in tasks):
-            tasks.sort(key=int)
+        with suppress(ValueError):  # names that are not all numbers keep the table's order
+            tasks = sorted(tasks, key=float)
         position = {task: index for index, task in enumerate(tasks)}
         classes.sort(key=lambda each: position[each.task])
         facts.append(f"Tasks come in the order {some(tasks, 10)}.")

@@ -70,7 +70,7 @@ def table_entries(table: Table, find: Callable[[str], Picture | None]) -> list[E
     if not table.rows:
         raise DataError(f"{source} has no rows below its header.")
     filled = {column for _, row in table.rows for column, cell in row.items() if cell}
-    for column in sorted(filled | {"path", "label"}):
+    for column in ["path", "label", *sorted(filled)]:
         if blank := [number for number, row in table.rows if not row[column]]:
             raise DataError(f"{source} has no {column} in row {some(blank)}. Fill in or delete it.")
     first: dict[Picture, tuple[int, str]] = {}

@@ -17,13 +17,16 @@ LAYOUTS = (
 def read_tree(root: Path, images: Files, folders: Sequence[Name]) -> tuple[list[Entry], str]:
     """The entries, and the layout in words."""
     depth = _depth(root, images)
+    unlabelled = DataError(f"The images in {root} are in no class folders.\n{LAYOUTS}")
+    if depth == 0:
+        raise unlabelled
     levels = [{name[level] for name in images} for level in range(depth)]
     # A level with one name, such as an archive's top folder, tells nothing.
     telling = [level for level in range(depth) if len(levels[level]) > 1] or [depth - 1]
     split = next((i for i in telling if all(name.lower() in PARTS for name in levels[i])), None)
     naming = [level for level in telling if level != split]
-    if depth == 0 or not naming:
-        raise DataError(f"The images in {root} are in no class folders.\n{LAYOUTS}")
+    if not naming:
+        raise unlabelled
     if len(naming) > 2:
         example = next(iter(images))
         choices = (root.joinpath(*example[: level + 1]) for level in naming[-3:-1])

@@ -1,0 +1,191 @@
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from sample_data import encoded, load_without_ray, noise, survey_folder, write, write_classes
+
+from metatrail.datasets import catalog, identity
+from metatrail.datasets.catalog import load, needs_ray, survey
+from metatrail.datasets.contact_sheet import write_contact_sheet
+from metatrail.datasets.decoding import decode
+from metatrail.datasets.images import read_inputs
+from metatrail.datasets.specs import DataError, DataSpec
+
+COUNTS = dict.fromkeys("abcdef", 6)
+
+
+def test_a_survey_imports_nothing_heavy(cache):
+    script = f"""
+import sys
+from pathlib import Path
+from metatrail.datasets.catalog import DataSpec, survey
+survey(DataSpec(source="rainbow_digits"), "online", None, None, Path({str(cache)!r}))
+print(sorted({{"torch", "ray", "sklearn"}} & set(sys.modules)))"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("kind", ["online", "few_shot"])
+def test_the_fingerprint_follows_content_and_not_paths(kind, root, tmp_path, cache, monkeypatch):
+    first = survey_folder(write_classes(root, COUNTS), kind, cache)
+    other = tmp_path / "other"
+    for number, path in enumerate(sorted(root.rglob("*.png"), reverse=True)):
+        write(other / path.parent.name / f"{number}.png", path.read_bytes())
+    second = survey_folder(other, kind, tmp_path / "other cache")
+    assert (second.fingerprint, second.rows) == (first.fingerprint, first.rows)
+    assert survey(first.spec, kind, None, root, cache).fingerprint == first.fingerprint
+
+    seen = {first.fingerprint, survey_folder(root, kind, cache, size=9).fingerprint}
+    write(root / "a/0.png", noise("edited"))
+    seen.add(survey_folder(root, kind, cache).fingerprint)
+    (root / "a/1.png").rename(root / "b/moved.png")
+    seen.add(survey_folder(root, kind, cache).fingerprint)
+    monkeypatch.setattr(catalog, "VERSION", -1)
+    seen.add(survey_folder(root, kind, cache).fingerprint)
+    assert len(seen) == 5
+
+
+def test_a_second_survey_reads_only_what_changed(root, cache, monkeypatch):
+    survey_folder(write_classes(root, COUNTS), "online", cache)
+    changed, read = write(root / "a/0.png", noise("edited")), set()
+    inspect = identity._inspect
+    monkeypatch.setattr(identity, "_inspect", lambda p: read.add(p.path) or inspect(p))
+    survey_folder(root, "online", cache)
+    assert read == {str(changed)}
+
+
+def test_a_survey_names_unreadable_files(root, cache):
+    write_classes(root, COUNTS)
+    write(root / "a/cut.jpg", encoded(noise("cut", (64, 64)), "JPEG")[:-900])
+    write(root / "b/phone.HEIC", "not readable")
+    (root / "c/broken.png").symlink_to(root / "nowhere")
+    with pytest.raises(DataError, match=r"\(3\).*cut\.jpg.*phone\.HEIC.*broken\.png"):
+        survey_folder(root, "online", cache)
+
+
+@pytest.mark.parametrize("kind", ["online", "few_shot"])
+def test_an_image_is_used_once_however_it_was_copied(kind, root, cache, caplog):
+    write_classes(root, dict.fromkeys("abcdef", 10))
+    for number in range(5):
+        shutil.copy(root / f"a/{number}.png", root / f"a/copy {number}.png")
+        shutil.copy(root / f"b/{number}.png", root / f"c/copy {number}.png")
+    for name in "abcdef":
+        write(root / name / "resaved.bmp", encoded(noise("d/0"), "BMP") + name.encode())
+    surveyed = survey_folder(root, kind, cache, **({"queries": 2} if kind == "few_shot" else {}))
+    assert any("(10)" in fact and "copy 0.png" in fact for fact in surveyed.facts)
+    data = load_without_ray(surveyed, cache)
+    used = [data.inputs[row].tobytes() for c in data.classes for part in c.parts for row in part]
+    assert len(used) == len(set(used)) == 60
+    assert "resaved.bmp" in caplog.text
+
+
+def test_a_class_that_decoding_shows_to_be_too_small_is_refused(root, cache):
+    write_classes(root, COUNTS | {"a": 5})
+    write(root / "a/resaved.bmp", encoded(noise("a/0"), "BMP"))
+    with pytest.raises(DataError, match=r"(?s)resaved\.bmp.*a \(5\).*data\.queries=4"):
+        load_without_ray(survey_folder(root, "few_shot", cache), cache)
+
+
+def test_small_classes_are_named_with_a_setting_that_fits(root, cache):
+    write_classes(root, dict.fromkeys("abcdef", 20) | {"few": 3, "none": 0})
+    with pytest.raises(DataError, match=r"(?s)none \(0\), few \(3\).*shots=2 .*\[2\] .*queries=1"):
+        survey_folder(root, "few_shot", cache, shots=5)
+    (root / "none").rmdir()
+    survey_folder(root, "few_shot", cache, shots=2, test_shots=[2], queries=1)
+    derived = survey_folder(root, "few_shot", cache)
+    assert (derived.spec.ways, derived.spec.queries, derived.spec.test_ways) == (2, 2, [2])
+    assert "The smallest classes limit the queries: few (3)." in derived.facts
+
+
+@pytest.mark.parametrize(
+    ("kind", "counts", "settings", "message"),
+    [
+        ("few_shot", {"a": 5, "b": 5}, {"ways": 5}, "6 in all(?s:.*)folder_stream"),
+        ("few_shot", COUNTS, {"ways": 5}, r"data.ways=2 data.test_ways=\[2\]"),
+        ("few_shot", COUNTS, {"test_ways": [2, 9]}, r"data.test_ways=\[2\]"),
+        ("few_shot", COUNTS, {"test_shots": [6]}, "6 support"),
+        ("few_shot", COUNTS, {"samples": 9}, "no effect"),
+        ("online", {"a": 5, "b": 5}, {"ways": 5}, "use 2 to 2"),
+        ("online", {"a": 5, "b": 2, "c": 0}, {}, r"c \(0\), b \(2\)"),
+        ("online", {"a": 5}, {}, "2 classes or more"),
+        ("online", COUNTS, {"samples": 16}, "samples=3 to 15"),
+        ("online", COUNTS, {"tasks": 3}, "tasks=2"),
+        ("online", COUNTS, {"size": 5000}, "limit of 1024"),
+    ],
+)
+def test_settings_that_the_data_cannot_meet_are_refused(
+    kind, counts, settings, message, root, cache
+):
+    with pytest.raises(DataError, match=message):
+        survey_folder(write_classes(root, counts), kind, cache, **settings)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("omniglott", "Choose from"), ("omniglot", "few_shot"), ("rainbow_digits", "folder_stream")],
+)
+def test_a_source_that_does_not_suit_is_refused(source, message, root, cache):
+    with pytest.raises(DataError, match=message):
+        survey(DataSpec(source=source), "online", None, root, cache)
+
+
+def test_blocks_are_placed_by_index_in_any_order(root, cache):
+    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
+    shard = surveyed.shard
+    shard.path(cache).parent.mkdir()
+    blocks = [(i, decode(shard.jobs[i : i + 10], shard.preprocessing)) for i in (20, 30, 0, 10)]
+    shard.write(shard.path(cache), blocks)
+    data = load(surveyed, cache)
+    assert not data.inputs.flags.writeable
+    assert shard.path(cache).stat().st_size == surveyed.shard_bytes
+    for each in pickle.loads(pickle.dumps(data)).classes:
+        expected = read_inputs(list((root / each.name).iterdir()), surveyed.preprocessing)
+        found = {data.inputs[row].tobytes() for part in each.parts for row in part}
+        assert found == {image.tobytes() for image in expected}
+
+
+def test_a_file_that_changes_after_the_survey_is_not_cached(root, cache):
+    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
+    write(root / "a/0.png", noise("edited", (9, 9)))
+    with pytest.raises(DataError, match="changed"):
+        load_without_ray(surveyed, cache)
+    assert needs_ray(surveyed, cache)
+
+
+@pytest.mark.ray
+def test_ray_gives_the_rows_of_a_plain_loop_and_rebuilds_a_bad_shard(embedded_ray, root, cache):
+    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
+    expected = decode(surveyed.shard.jobs, surveyed.preprocessing).rows
+    path = surveyed.shard.path(cache)
+    for damage in (lambda good: good[:-9], lambda good: bytes([good[0] ^ 1]) + good[1:]):
+        assert needs_ray(surveyed, cache)
+        assert np.array_equal(load(surveyed, cache).inputs, expected)
+        assert not needs_ray(surveyed, cache)
+        path.write_bytes(damage(path.read_bytes()))
+    assert needs_ray(surveyed, cache)
+
+
+@pytest.mark.ray
+def test_damage_that_only_decoding_shows_is_named_and_not_cached(embedded_ray, root, cache):
+    whole = encoded(noise("damaged", (64, 64)))
+    write(write_classes(root, COUNTS) / "a/damaged.png", whole[:200] + whole[-12:])
+    surveyed = survey_folder(root, "online", cache)
+    with pytest.raises(DataError, match=r"\(1\).*damaged\.png"):
+        load(surveyed, cache)
+    assert [path for path in (cache / "shards").iterdir() if path.suffix != ".lock"] == []
+
+
+@pytest.mark.parametrize("kind", ["online", "few_shot"])
+def test_the_contact_sheet_shows_the_images_and_takes_labels_as_text(kind, root, cache):
+    def green(name):
+        image = Image.new("RGB", (8, 8), (0, 255, 0))
+        image.paste(noise(name, (2, 1)))
+        return image
+
+    write_classes(root, dict.fromkeys([*"abcde", r"$\frac$"], 3), green)
+    write_contact_sheet(survey_folder(root, kind, cache), cache / "sheet.png")
+    sheet = np.asarray(Image.open(cache / "sheet.png").convert("RGB"))
+    assert (sheet == (0, 255, 0)).all(-1).mean() > 0.05
