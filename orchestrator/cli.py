@@ -1,5 +1,6 @@
 """The `metatrail` command. Commands import what they need, so that help and errors are quick."""
 
+import csv
 import signal
 import sys
 from collections.abc import Sequence
@@ -69,7 +70,7 @@ def status(out: Out) -> None:
     from metatrail.orchestrator.status import print_status
     from metatrail.orchestrator.store import Store
 
-    print_status(Store(Path(out)), console())
+    print_status(Store(out), console())
 
 
 @app.command()
@@ -84,9 +85,9 @@ def report(
     from metatrail.orchestrator.views.report import write_report
     from metatrail.orchestrator.views.summary import print_results, write_summary
 
-    store = Store(Path(out))
+    store = Store(out)
     write_summary(store)
-    write_report(store, [Store(Path(other)) for other in others or []])
+    write_report(store, [Store(other) for other in others or []])
     print_results(store, console())
     typer.echo(f"Report: {store.folder / 'report.html'}")
 
@@ -99,7 +100,25 @@ def ui(
     from metatrail.orchestrator.store import Store
     from metatrail.orchestrator.views.browser import serve
 
-    serve(Store(Path(out)), port)
+    serve(Store(out), port)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="OUT/models/LEARNER")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
+    support: Annotated[Path, typer.Option(help="One folder of example images for each class.")],
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the learner.py that the model carries.")
+    ] = False,
+) -> None:
+    """Adapt a model to new classes and label images. Prints CSV: path,label,probability."""
+    from metatrail.orchestrator.model import load
+    from metatrail.orchestrator.views.summary import as_text
+
+    found = load(model, trust_code).adapt(support).predict(paths)
+    rows = ([as_text(path), as_text(label), f"{chance:.4f}"] for path, label, chance in found)
+    csv.writer(sys.stdout, lineterminator="\n").writerows([["path", "label", "probability"], *rows])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

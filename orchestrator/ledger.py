@@ -60,6 +60,12 @@ class Ledger:
             entry.step = entry.progress.step
         return self.entries[spec.id]
 
+    def need_weights(self, trial_id: str) -> None:
+        """Run a finished trial again if its last checkpoint is damaged."""
+        trial = self.entries[trial_id].trial
+        if trial and trial.progress.outcome == "done" and self.store.checkpoint(trial) is None:
+            trial.progress.outcome = None
+
     def allow(self, trial_id: str, until: int) -> None:
         entry = self.entries[trial_id]
         entry.until = until

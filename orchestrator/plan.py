@@ -159,6 +159,8 @@ class StudyPlan:
         for seed in range(1, self.experiment.seeds + 1):
             spec = self.with_options(options, phase="final", seed=seed)
             self.ledger.enrol(spec, self.learner.source, (), len(self.study.search) + seed)
+            if seed == 1:  # the run that is exported
+                self.ledger.need_weights(spec.id)
             self.ledger.allow(spec.id, spec.steps)
             self.study.finals.append(spec.id)
 
@@ -205,9 +207,7 @@ class Plan:
     def enrol_stage(self, experiment: ExperimentConfig, survey: Survey) -> Entry:
         spec = changed(first_spec(experiment, experiment.learners[0], survey), phase="stage")
         stage = self.ledger.enrol(spec, None, (), priority=-1)
-        done = stage.trial and stage.progress.outcome == "done"
-        if done and stage.trial and self.ledger.store.checkpoint(stage.trial) is None:
-            stage.trial.progress.outcome = None  # its weights are damaged: make them again
+        self.ledger.need_weights(spec.id)
         self.ledger.allow(spec.id, spec.steps)
         return stage
 

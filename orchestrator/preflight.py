@@ -12,7 +12,25 @@ from metatrail.orchestrator.provenance import code_hash
 from metatrail.orchestrator.records import Trial
 from metatrail.orchestrator.store import Store
 
+WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
 SHARE_OF_A_GPU = 0.25  # small steps leave a card idle, so four trials share one
+
+
+def check_folder(store: Store) -> None:
+    if store.has_sweep():
+        store.sweep()  # refuses a newer format before anything is touched
+    elif not store.trial_ids():
+        for name in WRITTEN_OVER:
+            if (store.folder / name).exists():
+                raise Refusal(
+                    f"{store.folder} is no sweep, and its {name} would be written over. "
+                    "Choose another out=."
+                )
+
+
+def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
+    check_learners(config, surveys)
+    local_gpu_share(config.running.gpus_per_trial)
 
 
 def with_stages(config: Config) -> list[ExperimentConfig]:

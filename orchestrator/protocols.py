@@ -118,8 +118,6 @@ class FewShotProtocol:
         self.sampler = sampler(data, spec.data.spec, network.device)
         all_ways, all_shots = spec.data.spec.test_ways or [], spec.data.spec.test_shots or []
         self.shapes = [Shape(ways, shots) for shots in all_shots for ways in all_ways]
-        smallest = min((len(each.test) for each in data.classes if each.test), default=0)
-        self.most_shots = smallest - (spec.data.spec.queries or 0)
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         at_point = progress.step + 1 in self.points
@@ -192,8 +190,7 @@ class FewShotProtocol:
         if self.spec.data.regression or not weights or "0.weight" not in weights:
             return None
         ways = min(EMBEDDED_WAYS, max(shape.ways for shape in self.shapes))
-        shape, key = Shape(ways, min(EMBEDDED_SHOTS, self.most_shots)), Key((self.spec.seed, "map"))
-        images = self.sampler.held_out("test", key, shape, range(1)).support
+        images = self.sampler.gallery(Key((self.spec.seed, "gallery")), ways, EMBEDDED_SHOTS)
         features = self.network.features(per_task(weights, 1), images.inputs)[0]
         left, sizes, _ = torch.linalg.svd(features - features.mean(0), full_matrices=False)
         points = (left * sizes)[:, :EMBEDDED_COMPONENTS].double().round(decimals=3)

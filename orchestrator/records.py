@@ -6,7 +6,7 @@ A change here that old files do not satisfy needs a new `FORMAT` and a migration
 import hashlib
 import json
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -209,3 +209,18 @@ class Sweep(Record):
     overrides: list[str]  # without credentials
     tracking_uri: str | None = None  # without credentials; None is mlflow.db in the folder
     experiments: list[Experiment]
+
+
+class ModelCard(Record):
+    """`model.json`: with `model.safetensors`, all that an exported model needs."""
+
+    format: int = FORMAT
+    trial: str
+    created_ms: int  # of that trial
+    spec: TrialSpec
+    preprocessing: dict[str, Any]
+    notes: list[str]
+    replays: bool  # the model carries some training images of each task
+    labels: list[str]  # the stream's label set, if all its tasks share one
+    adaptations: dict[str, Options]  # by shape: the test steps that did best on validation classes
+    sha256: str = ""  # of model.safetensors

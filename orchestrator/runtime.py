@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ QUIET_AND_PRIVATE = {
 }
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextmanager
 def connect(cpus: int | None = None, gpus: int = 0) -> Iterator[None]:
     """An embedded Ray that listens on loopback and sends nothing anywhere else."""
@@ -27,10 +32,11 @@ def connect(cpus: int | None = None, gpus: int = 0) -> Iterator[None]:
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case the caller had imported Ray already
     with tempfile.TemporaryDirectory(prefix="mt") as private:
         # Ray asks three clouds' metadata addresses where it runs, unless this file is in HOME.
-        # There is no switch. The private HOME also keeps the auth token out of the user's.
+        # There is no switch.
         Path(private, "ray_bootstrap_config.yaml").write_text("{}")
         moved = {
             "HOME": private,
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "PYTHONUSERBASE": site.getuserbase(),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
         }

@@ -48,8 +48,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.expanduser().resolve()
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder).expanduser().resolve()
 
     def write(self, name: str, content: bytes) -> None:
         """Any file of the sweep, such as `summary.csv`."""

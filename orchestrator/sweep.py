@@ -1,6 +1,9 @@
 """One run of a sweep, from a checked config to its summary, report and MLflow runs."""
 
+import hashlib
 import shlex
+from contextlib import nullcontext
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -10,24 +13,24 @@ from metatrail.datasets.catalog import Survey
 from metatrail.orchestrator import preflight, runtime
 from metatrail.orchestrator.config import Config
 from metatrail.orchestrator.display import Display
-from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.ledger import Ledger
+from metatrail.orchestrator.ledger import Entry, Ledger
 from metatrail.orchestrator.plan import Plan
+from metatrail.orchestrator.records import ModelCard
 from metatrail.orchestrator.store import Store
 from metatrail.orchestrator.views.report import write_report
 from metatrail.orchestrator.views.summary import print_results, write_summary
 from metatrail.orchestrator.views.tracking import Tracker
 
-WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
-
 
 def run_sweep(config: Config, console: Console) -> bool:
     """Start or resume. True if every learner ended with a result."""
     store = Store(config.out)
-    check_folder(store)
+    preflight.check_folder(store)
     surveys = preflight.survey_data(config)
     if not store.has_sweep() or config.overrides != store.sweep().overrides:
-        check_machine(config, surveys)  # an accepted command is spared the import of PyTorch
+        preflight.check_machine(
+            config, surveys
+        )  # an accepted command is spared the import of PyTorch
     with store.locked():
         preflight.settle_code_changes(config, store)
         plan = Plan(config, surveys, Ledger(store, config.running))
@@ -41,6 +44,7 @@ def run_sweep(config: Config, console: Console) -> bool:
             finally:
                 plan.ledger.pause_all()
                 write_summary(store)
+            export_models(config, plan, surveys)
             write_report(store)
     print_results(store, console)
     closing = [tracker.problem] if tracker.problem else []
@@ -54,23 +58,6 @@ def run_sweep(config: Config, console: Console) -> bool:
     return not any(study.study.problem for study in plan.studies)
 
 
-def check_folder(store: Store) -> None:
-    if store.has_sweep():
-        store.sweep()  # refuses a newer format before anything is touched
-    elif not store.trial_ids():
-        for name in WRITTEN_OVER:
-            if (store.folder / name).exists():
-                raise Refusal(
-                    f"{store.folder} is no sweep, and its {name} would be written over. "
-                    "Choose another out=."
-                )
-
-
-def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
-    preflight.check_learners(config, surveys)
-    preflight.local_gpu_share(config.running.gpus_per_trial)
-
-
 def train(config: Config, plan: Plan, surveys: dict[str, Survey], console: Console) -> None:
     preflight.check_learners(config, surveys)
     gpus, share = preflight.local_gpu_share(config.running.gpus_per_trial)
@@ -81,3 +68,27 @@ def train(config: Config, plan: Plan, surveys: dict[str, Survey], console: Conso
 
             data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
             run_plan(plan, data, share, display.tick)
+
+
+def export_models(config: Config, plan: Plan, surveys: dict[str, Survey]) -> None:
+    for study in plan.studies:
+        folder = plan.ledger.store.folder / "models" / study.study.learner
+        if study.study.problem or holds_model(folder, study.finals[0]):
+            continue
+        from metatrail.orchestrator.export import exported
+
+        survey = surveys[study.experiment.name]
+        with runtime.connect() if catalog.needs_ray(survey, config.cache) else nullcontext():
+            data = catalog.load(survey, config.cache)
+        exported(study, study.finals[0], survey, data).save(folder)
+
+
+def holds_model(folder: Path, entry: Entry) -> bool:
+    """Whether the folder has this very run's model, whole."""
+    try:
+        card = ModelCard.model_validate_json((folder / "model.json").read_bytes())
+        digest = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    except (OSError, ValueError):
+        return False
+    made_ms = entry.trial.created_ms if entry.trial else None
+    return (card.trial, card.created_ms, card.sha256) == (entry.spec.id, made_ms, digest)

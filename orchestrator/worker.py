@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from metatrail.algorithms.allocator import keep_freed_memory
 from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.trial import run_trial
@@ -14,6 +15,7 @@ from metatrail.orchestrator.trial import run_trial
 
 def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     torch.set_num_threads(1)  # more threads would sum in another order, and change results
+    keep_freed_memory()
     node = socket.gethostname()
     try:
         device = torch.cuda.get_device_name() if use_gpu else "cpu"

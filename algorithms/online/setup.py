@@ -40,7 +40,7 @@ class Setup:
     def sample(self, task: Task, key: Key, size: int = SAMPLE_SIZE) -> Batch:
         """Distinct images of the task: all of them, if it has no more than `size`."""
         positions = key.generator().choice(len(task), min(size, len(task)), replace=False)
-        return task.take(positions, self.outputs)
+        return task.take(positions, max(self.outputs, task.ways))
 
     def own_head(self, weights: Weights, task: Task, key: Key) -> Weights:
         """A head for this task alone, fitted to frozen features; nothing if the head is shared.
@@ -49,12 +49,12 @@ class Setup:
         """
         if self.shared_head:
             return {}
-        images = self.sample(task, key / "head")
+        inputs, targets = self.sample(task, key / "head")
         with torch.no_grad():
-            features = self.network.features(per_task(weights, 1), images.inputs)
+            features = self.network.features(per_task(weights, 1), inputs)
         head = trainable(self.new_head(key))
+        batch = Batch(features, targets[..., : self.outputs])
         for _ in range(HEAD_STEPS):
-            batch = Batch(features, images.targets)
             head = descend(self.head_alone.loss, head, HEAD_RATE, batch).trainable
         return head["weights"]
 
@@ -93,7 +93,10 @@ class Setup:
 
     def finetune(self, weights: Weights, task: Task, rate: float, key: Key) -> Weights:
         """Adam on all of the task's training images, at a rate that falls linearly to zero."""
-        state = trainable(weights if "head.weight" in weights else weights | self.new_head(key))
+        outputs = max(self.outputs, task.ways)  # an exported model may meet a wider task
+        if len(weights.get("head.bias", ())) != outputs:
+            weights = weights | self.network.new_head(key, outputs)
+        state = trainable(weights)
         for step in range(self.finetune_steps):
             batch = self.sample(task, key / "finetune" / step, self.finetune_batch_size)
             decayed = rate * (1 - step / self.finetune_steps)

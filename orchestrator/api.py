@@ -1,0 +1,73 @@
+"""Metatrail from Python: `run` a sweep, `load` a model. MLflow opens models through here too."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from metatrail.orchestrator.errors import Refusal, SweepError
+from metatrail.orchestrator.model import Classifier, Model, Prediction, load
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = ["Classifier", "Model", "Prediction", "Refusal", "SweepError", "load", "results", "run"]
+
+
+def run(*overrides: str, **settings: Any) -> "DataFrame":
+    """Start or resume a sweep, and return its summary.
+
+    `run("search.trials=4", experiment="omniglot", learners=["hml", "maml"])`
+    """
+    from metatrail.orchestrator import config
+    from metatrail.orchestrator.sweep import run_sweep
+
+    typed = (f"{key}={as_typed(value)}" for key, value in settings.items())
+    loaded = config.load([*overrides, *typed])
+    if not run_sweep(loaded, Console(highlight=False)):
+        raise SweepError(
+            f"A learner ended without a result. results({str(loaded.out)!r}) has the rest."
+        )
+    return results(loaded.out)
+
+
+def results(out: str | os.PathLike[str]) -> "DataFrame":
+    """The rows of a sweep's summary.csv."""
+    from pandas import DataFrame
+
+    from metatrail.orchestrator.store import Store
+    from metatrail.orchestrator.views.summary import Row, summary_rows
+
+    return DataFrame(summary_rows(Store(os.fspath(out))), columns=Row._fields)
+
+
+def as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+@dataclass(frozen=True)
+class TableModel:
+    """A model as MLflow serves it: one table of `path` and `label`, in which the rows that have a
+    label are the support, and the others are predicted."""
+
+    model: Model
+
+    def predict(self, table: "DataFrame", params: object = None) -> "DataFrame":
+        from pandas import DataFrame
+
+        if not {"path", "label"} <= set(table.columns):
+            raise Refusal(
+                "The table needs the columns path and label, with no label on the queries."
+            )
+        known = table["label"].notna() & (table["label"] != "")
+        support = {str(label): list(rows) for label, rows in table[known].groupby("label")["path"]}
+        found = self.model.adapt(support).predict(table.loc[~known, "path"])
+        return DataFrame(found, columns=Prediction._fields)
+
+
+def _load_pyfunc(path: str) -> TableModel:
+    return TableModel(load(path, trust_code=os.environ.get("METATRAIL_TRUST_CODE") == "1"))

@@ -1,0 +1,35 @@
+"""A learner's chosen model: its first final run, picked before any test score is known."""
+
+from metatrail.datasets.catalog import Data, Survey
+from metatrail.datasets.streams import stream
+from metatrail.orchestrator.errors import SweepError
+from metatrail.orchestrator.ledger import Entry
+from metatrail.orchestrator.model import Model, packed
+from metatrail.orchestrator.plan import StudyPlan
+from metatrail.orchestrator.records import ModelCard
+from metatrail.orchestrator.trial import pretrained_body, restore
+
+
+def exported(plan: StudyPlan, entry: Entry, survey: Survey, data: Data) -> Model:
+    store, spec = plan.ledger.store, entry.spec
+    stage = store.checkpoint(plan.stage.trial) if plan.stage and plan.stage.trial else None
+    if entry.trial is None or (checkpoint := store.checkpoint(entry.trial)) is None:
+        raise SweepError(f"The checkpoint of trial {spec.id} is damaged. Run the command again.")
+    tasks = []
+    if spec.kind == "online":
+        scored = stream(data, spec.data.spec, spec.seed, "test", "cpu")
+        tasks = [packed(each.train, plan.learner.replays) for each in scored]
+    card = ModelCard(
+        trial=spec.id,
+        created_ms=entry.trial.created_ms,
+        spec=spec,
+        preprocessing=survey.preprocessing,
+        notes=survey.notes,
+        replays=plan.learner.replays,
+        labels=sorted({each.name for each in data.classes}) if data.shared_labels else [],
+        adaptations={
+            r.setting: r.chosen for r in entry.progress.results if not r.variant and r.chosen
+        },
+    )
+    state, _ = restore(checkpoint, "cpu")
+    return Model(card, state, tasks, pretrained_body(stage, "cpu"), entry.source)

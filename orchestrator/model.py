@@ -1,0 +1,237 @@
+"""An exported model: adapt it to new classes, teach it another task, save it. Needs no Ray."""
+
+import hashlib
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metatrail.algorithms.core import Batch, Key, Predictor, State, Task, Weights, to_inputs
+from metatrail.datasets.images import list_class_folders, list_images, read_inputs
+from metatrail.datasets.specs import DataError
+from metatrail.orchestrator.assembly import build_learner, build_network
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.packing import pack, unpack
+from metatrail.orchestrator.records import FORMAT, ModelCard, Options
+from metatrail.orchestrator.store import write_atomically
+
+PathLike = str | os.PathLike[str]
+Support = PathLike | Mapping[str, Sequence[PathLike]]
+"""A folder of class folders, or image files by label."""
+
+BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
+MOST_SUPPORT_VALUES = 25_000_000  # in one few-shot batch: about 1,200 images of 84 pixels
+IMAGES_AT_ONCE = 64
+MLMODEL = """\
+flavors:
+  python_function:
+    loader_module: metatrail.orchestrator.api
+"""
+
+
+class Prediction(NamedTuple):
+    path: str
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model that has been adapted to some classes."""
+
+    labels: list[str]
+    predictor: Predictor
+    preprocessing: dict[str, Any]
+
+    def logits(self, paths: Sequence[PathLike]) -> Tensor:
+        """`[images, labels]`. Each row depends on its own image and the support images alone."""
+        files, found = [Path(path) for path in paths], []
+        for start in range(0, len(files), IMAGES_AT_ONCE):
+            stored = read_inputs(files[start : start + IMAGES_AT_ONCE], self.preprocessing)
+            found.append(self.predictor(to_inputs(torch.from_numpy(stored))[None])[0])
+        logits = torch.cat(found)
+        if not logits.isfinite().all():
+            raise Refusal(
+                "The model diverged on these support images. Try another learner's model."
+            )
+        return logits
+
+    def predict(self, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
+        """Label image files, and the images in and below any folders."""
+        files = list(image_files([paths] if isinstance(paths, str | os.PathLike) else paths))
+        if not files:
+            return []
+        chances, chosen = self.logits(files).softmax(-1).max(-1)
+        labels = (self.labels[index] for index in chosen.tolist())
+        return list(map(Prediction, map(str, files), labels, chances.tolist()))
+
+
+@dataclass(frozen=True)
+class Model:
+    card: ModelCard
+    state: State
+    tasks: list[Task]  # the stream so far, for an online learner
+    pretrained: Weights | None = None
+    source: str | None = None  # of a user's own learner
+
+    def learner(self, **changes: Any) -> Any:
+        # A prediction is never transductive: it must not depend on the other files named.
+        network = replace(build_network(self.card.spec, "cpu", self.pretrained), transductive=False)
+        built = build_learner(self.card.spec, network, self.source)
+        return replace(built, **{k: v for k, v in changes.items() if hasattr(built, k)})
+
+    def adapt(self, support: Support) -> Classifier:
+        """Fit any number of classes from a few images of each. The model itself is unchanged."""
+        labels, task = self.read(support)
+        if self.card.spec.kind == "few_shot":
+            return Classifier(labels, self.fit(balanced(task)), self.card.preprocessing)
+        rows = list(range(task.ways))
+        if set(labels) <= set(self.card.labels):  # the shared head already knows these labels
+            rows = [self.card.labels.index(label) for label in labels]
+            task = replace(task, labels=np.array(rows)[task.labels], ways=len(self.card.labels))
+        learner, key = self.learner(meta_steps=0), Key(("adapt",))  # routing, but no replay
+        state, _ = learner.learn(self.state, [*self.tasks, task], key)
+        predict = learner.adapt(state, task, key)
+        return Classifier(labels, lambda x: predict(x)[..., rows], self.card.preprocessing)
+
+    def fit(self, support: Batch) -> Predictor:
+        """A few-shot model's predictor for tensors; the way to use a regression model."""
+        examples = support.inputs.shape[1]
+        shots = examples if self.card.spec.data.regression else examples / support.outputs
+        learner = self.learner(**self.adaptation(support.outputs, shots))
+        predictor: Predictor = learner.adapt(self.state, support, Key(("adapt",)))
+        return predictor
+
+    def adaptation(self, ways: int, shots: float) -> Options:
+        """The test steps that were chosen for the most similar shape."""
+
+        def distance(shape: str) -> float:
+            known_ways, known_shots = map(int, shape.removesuffix("s").split("w"))
+            return abs(math.log(known_ways / ways)) + abs(math.log(known_shots / shots))
+
+        known = self.card.adaptations
+        return known[min(known, key=distance)] if known else {}
+
+    def learn(self, support: Support) -> "Model":
+        """An online model that has learned one more task."""
+        if self.card.spec.kind != "online":
+            raise Refusal(f"{self.card.spec.learner.name} is a few-shot learner: use adapt.")
+        labels, task = self.read(support)
+        if self.card.labels and labels != self.card.labels:
+            raise Refusal(
+                f"All tasks of this model share the labels {', '.join(self.card.labels)}, so "
+                "another task needs exactly those. For other labels, use adapt."
+            )
+        if task.ways > self.card.spec.data.outputs:
+            raise Refusal(
+                f"This model learns tasks of up to {self.card.spec.data.outputs} classes, and "
+                f"this one has {task.ways}. Split it, or use adapt."
+            )
+        key = Key((self.card.spec.seed, len(self.tasks), "learn"))
+        state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
+        return replace(self, state=state, tasks=[*self.tasks, packed(task, self.card.replays)])
+
+    def read(self, support: Support) -> tuple[list[str], Task]:
+        if self.card.spec.data.regression:
+            raise Refusal("This is a regression model, so it cannot label images. Use Model.fit.")
+        by_label = support if isinstance(support, Mapping) else list_class_folders(Path(support))
+        if empty := [label for label, paths in by_label.items() if not paths]:
+            raise DataError(f"No support images for {', '.join(empty)}.")
+        if len(by_label) < 2:
+            raise DataError(f"The support needs 2 or more classes, and it has {len(by_label)}.")
+        labels = sorted(by_label)
+        paths = [Path(path) for label in labels for path in by_label[label]]
+        pool = torch.from_numpy(read_inputs(paths, self.card.preprocessing))
+        numbers = np.repeat(np.arange(len(labels)), [len(by_label[label]) for label in labels])
+        return labels, Task(pool, np.arange(len(paths)), numbers, len(labels))
+
+    def save(self, folder: PathLike) -> None:
+        tasks = [
+            {"inputs": task.pool, "labels": torch.from_numpy(task.labels), "ways": task.ways}
+            for task in self.tasks
+        ]
+        content = pack({"state": self.state, "tasks": tasks, "pretrained": self.pretrained})
+        card = self.card.model_copy(update={"sha256": hashlib.sha256(content).hexdigest()})
+        files = {"model.safetensors": content, "MLmodel": MLMODEL.encode()}
+        if self.source is not None:
+            files["learner.py"] = self.source.encode()
+        for name, written in (
+            files | {"model.json": card.model_dump_json(indent=1).encode()}
+        ).items():
+            write_atomically(Path(folder).expanduser() / name, written)
+
+
+def load(folder: PathLike, trust_code: bool = False) -> Model:
+    """Open a model. One made by a user's own learner carries code, which runs only if trusted."""
+    path = Path(folder).expanduser()
+    try:
+        stored = json.loads((path / "model.json").read_bytes())
+        if stored["format"] > FORMAT:
+            raise Refusal(f"{path} is in format {stored['format']}. Upgrade Metatrail to open it.")
+        card, content = ModelCard.model_validate(stored), (path / "model.safetensors").read_bytes()
+    except OSError:
+        inside = ", ".join(str(each.parent) for each in sorted(path.glob("models/*/model.json")))
+        hint = f"Choose one of {inside}." if inside else "Models lie in OUT/models/LEARNER."
+        raise Refusal(f"{path} holds no model.json and model.safetensors. {hint}") from None
+    except (ValueError, KeyError, TypeError):
+        raise Refusal(
+            f"{path / 'model.json'} is damaged. Run its sweep again to restore it."
+        ) from None
+    if hashlib.sha256(content).hexdigest() != card.sha256:
+        raise Refusal(
+            f"{path / 'model.safetensors'} is damaged. Run its sweep again to restore it."
+        )
+    source, target = None, card.spec.learner.target
+    if ":" in target or not target.startswith("metatrail.algorithms."):
+        if not trust_code:
+            raise Refusal(
+                f"This model runs the code in {path / 'learner.py'}. If you trust it, add "
+                "--trust-code (trust_code=True in Python)."
+            )
+        source = (path / "learner.py").read_text("utf-8")
+    parts = unpack(content, "cpu")
+    tasks = [
+        Task(each["inputs"], np.arange(len(each["labels"])), each["labels"].numpy(), each["ways"])
+        for each in parts["tasks"]
+    ]
+    return Model(card, parts["state"], tasks, parts["pretrained"], source)
+
+
+def packed(task: Task, with_images: bool) -> Task:
+    """A task that owns its images, thinned in turns so that small classes keep theirs."""
+    order = np.argsort(task.labels, kind="stable")
+    turn = np.arange(len(task)) - np.searchsorted(task.labels[order], task.labels[order])
+    kept = order[np.argsort(turn, kind="stable")][: BUFFERED_IMAGES if with_images else 0]
+    return Task(task.pool[task.rows[kept]], np.arange(len(kept)), task.labels[kept], task.ways)
+
+
+def balanced(task: Task) -> Batch:
+    """Every class repeated to the size of the largest, or a gradient step would favour that one."""
+    counts = np.bincount(task.labels)
+    room = MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways)
+    if room == 0:
+        raise DataError(f"{task.ways:,} classes are more than this model can adapt to at once.")
+    if counts.max() > room:
+        warnings.warn(f"Only the first {room} support images of each class are used.", stacklevel=3)
+    turns = np.arange(min(counts.max(), room))
+    return task.take(((counts.cumsum() - counts)[:, None] + turns % counts[:, None]).ravel())
+
+
+def image_files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if path.is_dir():
+            if not (inside := list_images(path)):
+                raise DataError(f"{path} holds no images.")
+            yield from inside
+        elif path.is_file():
+            yield path
+        else:
+            raise DataError(f"{path} does not exist.")
