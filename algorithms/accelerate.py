@@ -63,7 +63,7 @@ class Replayer:
         elif found == "seen once":
             try:
                 found = _Recording(self.step, self.record, *call)
-            except RuntimeError as error:
+            except (RuntimeError, TypeError) as error:
                 warnings.warn(f"A step runs slowly, without a CUDA graph: {error}", stacklevel=2)
                 found = "unrecordable"
         self.recordings[key] = found

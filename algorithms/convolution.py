@@ -14,16 +14,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from metatrail.algorithms.multilinear import Form, bilinear_map, linear_map, product
+from metatrail.algorithms.multilinear import Bilinear, Linear, product
 
 Array = NDArray[np.float64]
 
-POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # in pairs for sparse transforms, near 1 for small errors
+POINTS = (0, 1, -1, 0.5, -0.5, 2)  # in pairs for sparse transforms, near 1 for small errors
+TILES = (2, 3, 4, 5)  # sides; a tile of 5 has a relative error of 2e-6 in float32
 
 
-def convolve(maps: Tensor, weight: Tensor) -> Tensor:
-    """`weight` is `[tasks, out, in, 3, 3]`."""
-    return (winograd if maps.is_cpu else grouped)(maps, weight)
+class Convolution(NamedTuple):
+    """A bilinear core between linear changes of form, for one shape of maps."""
+
+    encode_maps: Linear
+    encode_weight: Linear  # from `[tasks, out, in, 3, 3]`
+    core: Bilinear
+    decode: Linear
+
+    def __call__(self, maps: Tensor, weight: Tensor) -> Tensor:
+        return self.decode(self.core(self.encode_maps(maps), self.encode_weight(weight)))
+
+
+def convolution_for(maps: Tensor, weight: Tensor) -> Convolution:
+    if maps.is_cpu:
+        return winograd(maps.shape, weight.shape[1], maps.dtype)
+    return grouped(maps.shape, weight.shape[1])
 
 
 def by_offset(weight: Tensor) -> Tensor:
@@ -38,35 +52,61 @@ def laid_out(weight: Tensor) -> Tensor:
     return weight.view_as(weight)
 
 
-def grouped(maps: Tensor, weight: Tensor) -> Tensor:
+def grouped(shape: tuple[int, ...], filters: int) -> Convolution:
     """The device's own convolution, with tasks as groups."""
-    tasks = len(maps)
-    images = maps.permute(3, 0, 4, 1, 2).flatten(1, 2).contiguous()
-    kernels = weight.flatten(0, 1).contiguous()
-    image_shape, kernel_shape, gradient = images.shape, kernels.shape, torch.nn.grad
-    form: Form = (
-        lambda w, y: gradient.conv2d_input(image_shape, w, y, padding=1, groups=tasks),
-        lambda x, y: gradient.conv2d_weight(x, kernel_shape, y, padding=1, groups=tasks),
-        lambda x, w: functional.conv2d(x, w, padding=1, groups=tasks),
+    tasks, height, width, n, channels = shape
+    images, kernels = (n, tasks * channels, height, width), (tasks * filters, channels, 3, 3)
+
+    def to_images(maps: Tensor) -> Tensor:
+        return maps.permute(3, 0, 4, 1, 2).flatten(1, 2).contiguous()
+
+    def to_maps(images: Tensor) -> Tensor:
+        return images.unflatten(1, (tasks, -1)).permute(1, 3, 4, 0, 2).contiguous()
+
+    return Convolution(
+        Linear(to_images, to_maps),
+        Linear(lambda w: w.flatten(0, 1).contiguous(), lambda w: w.unflatten(0, (tasks, -1))),
+        Bilinear(
+            lambda w, y: torch.nn.grad.conv2d_input(images, w, y, padding=1, groups=tasks),
+            lambda x, y: torch.nn.grad.conv2d_weight(x, kernels, y, padding=1, groups=tasks),
+            lambda x, w: functional.conv2d(x, w, padding=1, groups=tasks),
+        ),
+        Linear(to_maps, to_images),
     )
-    outputs = bilinear_map(images, kernels, form)
-    return outputs.unflatten(1, (tasks, -1)).permute(1, 3, 4, 0, 2).contiguous()
 
 
-def winograd(maps: Tensor, weight: Tensor) -> Tensor:
-    """Lavin and Gray (2016), arXiv:1509.09308: up to four times fewer multiplications.
+@lru_cache(maxsize=256)
+def winograd(shape: tuple[int, ...], filters: int, dtype: torch.dtype) -> Convolution:
+    """Lavin and Gray (2016), arXiv:1509.09308: up to 4.6 times fewer multiplications.
 
-    Tiles of the maps and the kernels go to the values of polynomials at a few points, where the
-    convolution is one matrix product for each point. Gradients reuse the transformed tiles.
+    Along one axis, a tile's outputs are `A' (G w * B x)`, where A and G evaluate polynomials at a
+    few points and B' interpolates. Over channels, `*` becomes one matrix product for each point.
     """
-    tasks, height, width, n, channels = maps.shape
-    filters = weight.shape[1]
-    tile = _best_tile(height, width, n)
-    inputs, kernel_transform, outputs = _plan(tasks, height, width, n, tile, maps.dtype)
-    kernels = product(kernel_transform, by_offset(weight).reshape(tasks, 9, -1))
-    tiles = linear_map(maps, inputs.to_points, inputs.to_positions)
-    results = product(tiles, kernels.view(-1, channels, filters))
-    return linear_map(results, outputs.to_positions, outputs.to_points)
+    tasks, height, width, n, channels = shape
+
+    def cost(tile: int) -> int:  # transforming a kernel costs about as much as using it 10 times
+        return (tile + 2) ** 2 * (n * math.ceil(height / tile) * math.ceil(width / tile) + 10)
+
+    tile = min(TILES, key=cost)
+
+    def evaluation(terms: int) -> Array:  # the last point is infinity
+        finite = np.vander(POINTS[: tile + 1], terms, increasing=True)
+        return np.vstack([finite, np.eye(terms)[-1]])
+
+    spread = torch.tensor(np.kron(evaluation(3), evaluation(3)), dtype=dtype).expand(tasks, -1, -1)
+    gather = spread.mT
+
+    def to_points(weight: Tensor) -> Tensor:
+        return spread.bmm(by_offset(weight).reshape(tasks, 9, -1)).view(-1, channels, filters)
+
+    def to_weight(kernels: Tensor) -> Tensor:
+        offsets = gather.bmm(kernels.reshape(tasks, -1, channels * filters))
+        return offsets.view(tasks, 3, 3, channels, filters).permute(0, 4, 3, 1, 2)
+
+    interpolation = np.linalg.inv(evaluation(tile + 2)).T
+    encode = _tile_transform(interpolation, 1, shape, dtype)
+    decode = _tile_transform(evaluation(tile), 0, (*shape[:-1], filters), dtype)
+    return Convolution(encode, Linear(to_points, to_weight), product, Linear(*decode[::-1]))
 
 
 class _Sparse(NamedTuple):
@@ -78,75 +118,34 @@ class _Sparse(NamedTuple):
 
     def times(self, rows: Tensor) -> Tensor:
         # An embedding bag is PyTorch's fastest product of a sparse and a dense matrix.
-        return torch.embedding_bag(
+        return torch._embedding_bag_forward_only(
             rows, self.columns, self.starts, False, 0, False, self.values, True
         )[0]
 
 
-class _Transform(NamedTuple):
-    """Maps to `[tasks * points, tiles * n, channels]`, one axis at a time, and the transpose."""
-
-    there: tuple[_Sparse, ...]
-    back: tuple[_Sparse, ...]
-    positions: tuple[int, ...]  # the shapes without their channels
-    points: tuple[int, ...]
-
-    def to_points(self, maps: Tensor) -> Tensor:
-        return self._through(self.there, maps, self.points)
-
-    def to_positions(self, tiles: Tensor) -> Tensor:
-        return self._through(self.back, tiles, self.positions)
-
-    def _through(
-        self, steps: tuple[_Sparse, ...], values: Tensor, shape: tuple[int, ...]
-    ) -> Tensor:
-        rows = values.detach().reshape(-1, self.positions[-1] * values.shape[-1])
-        return steps[1].times(steps[0].times(rows)).view(*shape, -1)
-
-
-@lru_cache(maxsize=256)
-def _best_tile(height: int, width: int, n: int) -> int:
-    """Larger tiles share more, but overhang more and need more transformed kernels."""
-
-    def cost(tile: int) -> int:  # transforming a kernel costs about as much as using it 10 times
-        return (tile + 2) ** 2 * (n * math.ceil(height / tile) * math.ceil(width / tile) + 10)
-
-    return min((2, 3, 4), key=cost)
-
-
-@lru_cache(maxsize=128)
-def _plan(
-    tasks: int, height: int, width: int, n: int, tile: int, dtype: torch.dtype
-) -> tuple[_Transform, Tensor, _Transform]:
-    """Toom-Cook along one axis is `y = A' (G w * B' x)`: A and G evaluate, B interpolates."""
-
-    def evaluation(terms: int) -> Array:  # the last point is infinity
-        finite = np.vander(POINTS[: tile + 1], terms, increasing=True)
-        return np.vstack([finite, np.eye(terms)[-1]])
-
-    def transform(of_tile: Array, padding: int) -> _Transform:
-        down, across = (_tiled(of_tile, tile, side, padding) for side in (height, width))
-        points, rows, columns = tile + 2, down.shape[1], across.shape[1]
-        start = _numbered(tasks, height, width)
-        half = _numbered(tasks, points, rows, width)
-        end = _numbered(tasks, points, points, rows, columns)
-        first = _along(down, start.swapaxes(1, 2), half.transpose(0, 3, 1, 2), dtype)
-        second = _along(across, half, end.swapaxes(2, 3), dtype)
-        shapes = (tasks, height, width, n), (tasks * points**2, rows * columns * n)
-        return _Transform((first[0], second[0]), (second[1], first[1]), *shapes)
-
-    interpolation = np.linalg.inv(evaluation(tile + 2)).T
-    kernels = torch.tensor(np.kron(evaluation(3), evaluation(3)), dtype=dtype)
-    return (
-        transform(interpolation, 1),
-        kernels.expand(tasks, -1, -1),
-        transform(evaluation(tile), 0),
+def _tile_transform(
+    of_tile: Array, padding: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> Linear:
+    """Maps to `[tasks * points * points, tiles * n, channels]`, one axis at a time."""
+    tasks, height, width, n, channels = shape
+    down, across = (_tiled(of_tile, side, padding) for side in (height, width))
+    points, rows, columns = len(of_tile), down.shape[1], across.shape[1]
+    start = _numbered(tasks, height, width)
+    half = _numbered(tasks, points, rows, width)
+    end = _numbered(tasks, points, points, rows, columns)
+    first, first_back = _along(down, start.swapaxes(1, 2), half.transpose(0, 3, 1, 2), dtype)
+    second, second_back = _along(across, half, end.swapaxes(2, 3), dtype)
+    row, tiles = n * channels, (tasks * points**2, -1, channels)
+    return Linear(
+        lambda maps: second.times(first.times(maps.reshape(-1, row))).view(tiles),
+        lambda values: first_back.times(second_back.times(values.reshape(-1, row))).view(shape),
     )
 
 
-def _tiled(of_tile: Array, tile: int, side: int, padding: int) -> Array:
+def _tiled(of_tile: Array, side: int, padding: int) -> Array:
     """One tile's transform at every tile of an axis, `[points, tiles, side]`."""
     points, span = of_tile.shape
+    tile = points - 2
     tiles = math.ceil(side / tile)
     whole = np.zeros((points, tiles, tiles * tile + 2))
     for place in range(tiles):

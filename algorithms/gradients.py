@@ -12,7 +12,7 @@ from metatrail.algorithms.accelerate import CudaRecorder, Replayer
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
-from metatrail.algorithms.networks import Network, per_task, select, without
+from metatrail.algorithms.networks import Network, select, without
 
 Rates = float | Tensor | Mapping[str, float] | Weights
 """One step size, or one for each weight by name."""
@@ -129,10 +129,13 @@ def gradient(
 def _gradient_in_pieces(
     objective: Objective, weights: Weights, parts: list[tuple[Any, ...]], tasks: int, size: int
 ) -> tuple[Tensor, Weights, Weights]:
-    leaves = {name: value.detach().requires_grad_() for name, value in weights.items()}
+    shared = {name: laid_out(value.detach()[None]) for name, value in weights.items()}
 
     def of_piece(inputs: tuple[Any, ...], count: int) -> tuple[Weights, tuple[Tensor, Weights]]:
-        losses = objective(per_task(leaves, count), *inputs)
+        leaves = {
+            name: x.expand(count, *x.shape[1:]).requires_grad_() for name, x in shared.items()
+        }
+        losses = objective(leaves, *inputs)
         main, own, kept = losses if isinstance(losses, Losses) else Losses(losses)
         slopes: Weights = {}
         for prefix, loss in own.items():
@@ -144,7 +147,8 @@ def _gradient_in_pieces(
     results = []
     for place, inputs in enumerate(parts):
         slopes, result = of_piece(inputs, min(size, tasks - place * size))
-        total = {name: total[name] + slopes[name] for name in total} or slopes
+        for name, slope in slopes.items():
+            total[name] = total[name] + _over_tasks(slope) if place else _over_tasks(slope)
         results.append(result)
     main, kept = joined(results)
     return main.mean(), {name: total[name].contiguous() for name in weights}, kept
@@ -209,6 +213,11 @@ def _stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
         else:
             stepped[name] = value.add(slopes[name], alpha=-size)
     return stepped
+
+
+def _over_tasks(slope: Tensor) -> Tensor:
+    """The sum, in the slope's own layout; a sum that transposes is several times slower."""
+    return slope[0] if len(slope) == 1 else torch.sum(slope, 0, out=torch.empty_like(slope[0]))
 
 
 def _detached(weights: Mapping[str, Tensor]) -> Weights:

@@ -5,54 +5,60 @@ PyTorch's generic double backward would fall back on slower kernels and transpos
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Map = Callable[[Tensor], Tensor]
 
-Form = tuple[Callable[[Tensor, Tensor], Tensor], ...]
-"""The gradient of `<c, f(a, b)>` in a, in b and in c, each as a function of the other two."""
+class Linear(NamedTuple):
+    """A linear map, whose gradient is its transpose."""
 
+    forward: Callable[[Tensor], Tensor]
+    transpose: Callable[[Tensor], Tensor]
 
-def linear_map(inputs: Tensor, forward: Map, transpose: Map) -> Tensor:
-    if not (inputs.requires_grad and torch.is_grad_enabled()):
-        return forward(inputs)
-    outputs: Tensor = _Linear.apply(inputs, forward, transpose)
-    return outputs
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if not (torch.is_grad_enabled() and inputs.requires_grad):
+            return self.forward(inputs)
+        outputs: Tensor = _Linear.apply(inputs, self)
+        return outputs
 
-
-def bilinear_map(first: Tensor, second: Tensor, form: Form, wanted: int = 2) -> Tensor:
-    """The form's `wanted` tensor from the other two: by default `f(first, second)`."""
-    if not (torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)):
-        return form[wanted](first, second)
-    outputs: Tensor = _Bilinear.apply(first, second, form, wanted)
-    return outputs
+    def transposed(self, slope: Tensor) -> Tensor:
+        return Linear(self.transpose, self.forward)(slope)
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`, with row-major gradients at second order too."""
-    return bilinear_map(left, right, _PRODUCT)
+class Bilinear(NamedTuple):
+    """`c = f(a, b)`, as the gradients of `<c, f(a, b)>`. Each takes the other two in order."""
+
+    in_a: Callable[[Tensor, Tensor], Tensor]
+    in_b: Callable[[Tensor, Tensor], Tensor]
+    in_c: Callable[[Tensor, Tensor], Tensor]  # f itself
+
+    def __call__(self, first: Tensor, second: Tensor, wanted: int = 2) -> Tensor:
+        if not (torch.is_grad_enabled() and (first.requires_grad or second.requires_grad)):
+            return self[wanted](first, second)
+        outputs: Tensor = _Bilinear.apply(first, second, self, wanted)
+        return outputs
 
 
-_PRODUCT: Form = (lambda b, c: c.bmm(b.mT), lambda a, c: a.mT.bmm(c), torch.bmm)
+product = Bilinear(lambda b, c: c.bmm(b.mT), lambda a, c: a.mT.bmm(c), torch.bmm)
+"""`torch.bmm`, with row-major gradients at second order too."""
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, forward: Map, transpose: Map) -> Tensor:
-        ctx.reverse = transpose, forward
-        return forward(inputs)
+    def forward(ctx: Any, inputs: Tensor, linear: Linear) -> Tensor:
+        ctx.linear = linear
+        return linear.forward(inputs)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return linear_map(slope, *ctx.reverse), None, None
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return ctx.linear.transposed(slope), None
 
 
 class _Bilinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, form: Form, wanted: int) -> Tensor:
+    def forward(ctx: Any, first: Tensor, second: Tensor, form: Bilinear, wanted: int) -> Tensor:
         ctx.form, ctx.wanted = form, wanted
         needs_first, needs_second, *_ = ctx.needs_input_grad
         ctx.save_for_backward(first if needs_second else None, second if needs_first else None)
@@ -65,7 +71,7 @@ class _Bilinear(torch.autograd.Function):
         slopes = []
         for slot, needed in zip(_others(ctx.wanted), ctx.needs_input_grad, strict=False):
             first, second = (known[other] for other in _others(slot))
-            slopes.append(bilinear_map(first, second, ctx.form, slot) if needed else None)
+            slopes.append(ctx.form(first, second, slot) if needed else None)
         return *slopes, None, None
 
 

@@ -159,7 +159,7 @@ class Network:
                 scale, shift = weights[f"{layer}.scale"], weights[f"{layer}.shift"]
                 statistics = given[layer] if given else None
                 maps, statistics = conv_block(maps, weight, scale, shift, statistics)
-                used.append(statistics)
+                used += [statistics] if statistics else []
             else:
                 assert isinstance(maps, Tensor)
                 maps = linear(maps, weight, weights[f"{layer}.bias"]).relu()

@@ -1,21 +1,9 @@
 """Slow, plain references for the engine: one task at a time, on `torch.nn.functional`."""
 
-import contextlib
-
 import torch
 from torch.nn import functional
 
 from metatrail.algorithms.core import Batch, Key
-
-
-@contextlib.contextmanager
-def float64():
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def random_batch(network, seed, tasks, n, outputs, flat=False):

@@ -1,0 +1,1 @@
+"""Timings of Metatrail beside its peers. Run `python -m benchmarks [WORKLOAD ...]`."""

@@ -1,0 +1,69 @@
+"""Times the workloads, prints a table and writes `build/bench.csv`."""
+
+import argparse
+import csv
+import pkgutil
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import Row
+from metatrail.algorithms.allocator import keep_freed_memory
+
+# Each is a function from a device to its rows. It is imported only when asked for, so that the
+# kernel rows need nothing but PyTorch.
+WORKLOADS = {
+    "maml_omniglot": "benchmarks.episodic:maml_omniglot",
+    "ftml_rainbow": "benchmarks.episodic:ftml_rainbow",
+    "maml_mini": "benchmarks.episodic:maml_mini",
+    "hml_step": "benchmarks.episodic:hml_step",
+    "osml_task": "benchmarks.online:osml_task",
+    "osml_stream": "benchmarks.online:osml_stream",
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=Path("build/bench.csv"))
+    options = parser.parse_args(arguments)
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(WORKLOADS)}")
+
+    torch.set_num_threads(options.threads)
+    keep_freed_memory()  # as in a trial; the peers share the process, and so the gain
+    print(f"PyTorch {torch.__version__}, {options.device}, {options.threads} thread(s), float32")
+    print(f"{'workload':<24}{'code':<24}{'seconds':>10}{'warm-up':>10}{'/ ours':>8}")
+    rows: list[Row] = []
+    for name in options.workloads or WORKLOADS:
+        for row in pkgutil.resolve_name(WORKLOADS[name])(options.device):
+            show(row)
+            rows.append(row)
+            write(rows, options.device, options.out)
+
+
+def show(row: Row) -> None:
+    for name, timing in ({"ours": row.ours} | row.peers | row.tuned).items():
+        warm_up = "" if timing.warm_up is None else f"{timing.warm_up:.3f}"
+        ratio = "" if name == "ours" else f"{timing.seconds / row.ours.seconds:.2f}"
+        line = f"{row.workload:<24}{name:<24}{timing.seconds:>10.4f}{warm_up:>10}{ratio:>8}"
+        print(line.rstrip(), flush=True)
+
+
+def write(rows: list[Row], device: str, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["workload", "device", "ours_s", "peer", "peer_s", "ratio"])
+        for row in rows:
+            against = ["", "", ""]
+            if row.peers:
+                seconds, name = min((timing.seconds, name) for name, timing in row.peers.items())
+                against = [name, f"{seconds:.6f}", f"{seconds / row.ours.seconds:.2f}"]
+            table.writerow([row.workload, device, f"{row.ours.seconds:.6f}", *against])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""From image files to a shard: 12-megapixel photos, and 100,000 thumbnails in bounded memory.
+
+python -m benchmarks.sharding [photos] [thumbnails]
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from threading import Event, Thread
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from metatrail.datasets.catalog import Data, Survey, load, survey
+from metatrail.datasets.specs import DataSpec
+from metatrail.orchestrator.runtime import connect
+
+CORES, SIZE, CLASSES = 2, 84, 20
+
+
+def photos(count: int = 400) -> None:
+    """Our survey and sharding, against Pillow's open, convert and resize on as many cores."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch, "images")
+        megabytes = write_photos(root, count) / count / 1e6
+        print(f"{count} JPEGs of 4000x3000 pixels and {megabytes:.1f} MB, {CORES} cores")
+        started = time.perf_counter()
+        with connect(cpus=CORES):
+            print(
+                f"  starting Ray, which a sweep does anyway: {time.perf_counter() - started:.1f} s"
+            )
+            surveyed, data, ours = shard(root, Path(scratch, "cache"))
+        assert surveyed.shard is not None
+        paths = [job.picture.path for job in surveyed.shard.jobs]
+        with ProcessPoolExecutor(CORES, get_context("spawn")) as pool:
+            list(pool.map(plain, paths[:CORES]))  # the processes' start is not counted either
+            started = time.perf_counter()
+            expected = np.stack(list(pool.map(plain, paths, chunksize=8)))
+            peer = time.perf_counter() - started
+        difference = np.abs(data.inputs.astype(float) - expected).mean()
+        assert difference < 1, "the two do not give the same images"
+        print(f"  plain Pillow {peer:.1f} s: {peer / ours:.1f} times ours")
+        print(f"  mean difference {difference:.2f} of 255")
+
+
+def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
+    """Memory of the driver and all of Ray's processes, which should not grow with the shard."""
+    with tempfile.TemporaryDirectory() as scratch, connect(cpus=CORES):
+        for count in counts:
+            root = Path(scratch, str(count))
+            for index in range(count):
+                save(blotches(index, (SIZE, SIZE)), root, index)
+            print(f"{count:,} JPEGs of {SIZE}x{SIZE} pixels")
+            with memory_samples() as samples:
+                surveyed, _, _ = shard(root, Path(scratch, "cache"))
+            print(f"  shard {surveyed.shard_bytes / 1e6:.0f} MB, peak {max(samples) / 1e6:.0f} MB")
+            started = time.perf_counter()
+            survey(surveyed.spec, "few_shot", None, root, Path(scratch, "cache"))
+            print(f"  survey again {time.perf_counter() - started:.1f} s")
+
+
+def shard(root: Path, cache: Path) -> tuple[Survey, Data, float]:
+    started = time.perf_counter()
+    surveyed = survey(DataSpec(source="folder", size=SIZE), "few_shot", None, root, cache)
+    listed = time.perf_counter()
+    data = load(surveyed, cache)
+    ended = time.perf_counter()
+    print(f"  survey {listed - started:.1f} s, sharding {ended - listed:.1f} s")
+    return surveyed, data, ended - started
+
+
+def plain(path: str) -> NDArray[np.uint8]:
+    with Image.open(path) as image:
+        return np.asarray(image.convert("RGB").resize((SIZE, SIZE), Image.Resampling.LANCZOS))
+
+
+def blotches(seed: int, size: tuple[int, int]) -> Image.Image:
+    coarse = np.random.default_rng(seed).integers(16, 240, (9, 12, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def write_photos(root: Path, count: int) -> int:
+    """Grain gives the files a phone photo's size, on which the time to decode them depends."""
+    grain = np.random.default_rng(0).integers(0, 16, (3000, 4000, 1), np.uint8)
+    photo = Image.fromarray(np.asarray(blotches(0, (4000, 3000))) + grain)
+    total = 0
+    for index in range(count):
+        photo.paste(blotches(index, (400, 300)))
+        total += save(photo, root, index).stat().st_size
+    return total
+
+
+def save(image: Image.Image, root: Path, index: int) -> Path:
+    path = root / str(index % CLASSES) / f"{index}.jpg"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, quality=90)
+    return path
+
+
+@contextmanager
+def memory_samples() -> Iterator[list[int]]:
+    """Proportional set sizes, which count shared pages once, of this process and its children."""
+    import psutil  # Ray brings it
+
+    samples, done = [], Event()
+
+    def watch() -> None:
+        while not done.wait(0.5):
+            total = 0
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                try:
+                    total += process.memory_full_info().pss
+                except psutil.NoSuchProcess:
+                    continue
+            samples.append(total)
+
+    watcher = Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["photos", "thumbnails"]:
+        {"photos": photos, "thumbnails": thumbnails}[name]()

@@ -1,0 +1,75 @@
+"""How a workload is checked and timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Run = Callable[[], dict[str, Tensor]]
+"""Does the work once, and returns results that show whether two codes did the same work."""
+
+WARM_UP_CALLS = 2  # on a GPU, our second call records the graph
+
+
+class Timing(NamedTuple):
+    seconds: float
+    warm_up: float | None = None  # the first calls, less their usual time
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    ours: Timing
+    peers: dict[str, Timing] = field(default_factory=dict)  # the fastest goes into the CSV file
+    tuned: dict[str, Timing] = field(default_factory=dict)  # peers sped up by hand; only printed
+
+
+class Contest(NamedTuple):
+    ours: Run
+    peers: dict[str, Run]
+    tuned: dict[str, Run]
+
+
+def compare(workload: str, build: Callable[[bool], Contest], rounds: int) -> list[Row]:
+    """Check a small form of the contest, `build(True)`, then time the full one."""
+    check(build)
+    contest = build(False)
+    timings = interleaved({"ours": contest.ours} | contest.peers | contest.tuned, rounds)
+    peers, tuned = ({name: timings[name] for name in runs} for runs in contest[1:])
+    return [Row(workload, timings["ours"], peers, tuned)]
+
+
+def check(build: Callable[[bool], Contest]) -> None:
+    """In float64, where rounding does not flip the choices of ReLUs and pools."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        contest = build(True)
+        ours = contest.ours()
+        for name, run in (contest.peers | contest.tuned).items():
+            torch.testing.assert_close(
+                run(), ours, rtol=1e-6, atol=1e-9, msg=lambda why, peer=name: f"{peer}: {why}"
+            )
+    finally:
+        torch.set_default_dtype(before)
+
+
+def interleaved(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
+    """Median times. The runs take turns, so that a change in the machine's load hits all alike."""
+    calls = WARM_UP_CALLS if torch.cuda.is_initialized() else 1
+    first = {name: sum(seconds(run) for _ in range(calls)) for name, run in runs.items()}
+    times = [[seconds(run) for run in runs.values()] for _ in range(rounds)]
+    medians = dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
+    return {name: Timing(x, max(0, first[name] - calls * x)) for name, x in medians.items()}
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
