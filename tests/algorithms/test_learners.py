@@ -1,0 +1,143 @@
+"""The one suite that every learner passes."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from toy_problems import (
+    FEW_SHOT,
+    ONLINE,
+    few_shot_data,
+    last_update,
+    outcome,
+    stream_data,
+    toy_data,
+    toy_spec,
+    with_options,
+)
+
+from metatrail.algorithms.core import Key
+from metatrail.datasets.specs import Shape
+from metatrail.orchestrator import roster
+from metatrail.orchestrator.assembly import build_learner, build_network
+from metatrail.orchestrator.jobs import Job
+from metatrail.orchestrator.packing import pack
+from metatrail.orchestrator.plan import changed
+from metatrail.orchestrator.protocols import FewShotProtocol, OnlineProtocol
+from metatrail.orchestrator.trial import restore, run_trial
+
+EVERY = ONLINE + FEW_SHOT
+KEY = Key(("test",))
+spec_of = cache(toy_spec)
+
+
+def prepared(spec, data=None):
+    """A learner after a few steps, its last lesson, examples to adapt to, and test inputs."""
+    network, data = build_network(spec, "cpu"), data or toy_data(spec.kind)
+    learner = build_learner(spec, network)
+    state = learner.init(KEY)
+    if spec.kind == "online":
+        protocol = OnlineProtocol(spec, learner, network, data)
+        lessons = [protocol.tasks[: n + 1] for n in range(3)]
+        examples, held_out = protocol.stream[2][:2]
+        inputs = held_out.take(np.arange(8)).inputs
+    else:
+        sampler = FewShotProtocol(spec, learner, network, data).sampler
+        lessons = [sampler.training(KEY / n, 2) for n in range(3)]
+        examples, query, _ = sampler.held_out("test", KEY, Shape(7, 1), range(2))
+        inputs = query.inputs
+    for n, lesson in enumerate(lessons):
+        before = pack(state)
+        learned, _ = learner.learn(state, lesson, KEY / n)
+        assert pack(state) == before, "learn changed the state that it was given"
+        state = learned
+    return learner, state, examples, inputs
+
+
+@pytest.mark.parametrize("shared_labels", [False, True])
+@pytest.mark.parametrize("name", ONLINE)
+def test_online_learner_learns(name, shared_labels):
+    data = stream_data(shared_labels)
+    spec = with_options(toy_spec(name, data=data, phase="final"), beta5=0.03)
+    assert last_update(spec, data).score > 75  # chance is 33
+
+
+@pytest.mark.parametrize("name", ["osml", "ftml", "dpm", "hsml", "joint"])
+def test_replay_alone_improves_a_stream(name):
+    """With the fine-tune all but off, any accuracy comes from the meta-updates."""
+    data = stream_data(shared_labels=True)
+    spec = with_options(toy_spec(name, data=data), beta5=1e-9, beta3=0.02, meta_steps=6)
+    if name == "osml":
+        spec = with_options(spec, margin=1.0)
+    assert last_update(spec, data).progress.curve[-1].metrics["validation_accuracy"] > 75
+
+
+@pytest.mark.parametrize("name", FEW_SHOT)
+def test_few_shot_learner_improves_on_unseen_classes(name):
+    overrides = ("training.meta_batch=4", "training.validation_episodes=40", "data.test_ways=[5]")
+    spec = toy_spec(name, *overrides, "learner.all.beta=0.02")
+    scores = []
+    for steps in (1, 48):
+        short = changed(spec, training=spec.training.model_copy(update={"steps": steps}))
+        scores.append(last_update(short).score)
+    assert scores[1] > scores[0] + 10
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_resumes_exactly(name):
+    spec = changed(spec_of(name), phase="final", seed=1)
+    updates = list(run_trial(Job(spec, checkpoint_seconds=0), toy_data(spec.kind)))
+    unbroken = updates[-1]
+    for middle in (updates[1], updates[-3]):
+        resumed = last_update(spec, checkpoint=middle.checkpoint)
+        assert outcome(resumed.progress) == outcome(unbroken.progress)
+        states = [pack(restore(each.checkpoint, "cpu")[0]) for each in (resumed, unbroken)]
+        assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_prediction_depends_on_its_own_image_and_leaves_the_state_alone(name):
+    learner, state, examples, inputs = prepared(spec_of(name))
+    before = pack(state)
+    predict = learner.adapt(state, examples, KEY)
+    among_white = torch.cat([inputs[:, :1], torch.ones_like(inputs[:, 1:])], 1)
+    alone = predict(inputs[:, :1])
+    assert alone.std() > 0
+    torch.testing.assert_close(predict(among_white)[:, :1], alone, atol=1e-4, rtol=1e-4)
+    assert pack(state) == before
+
+
+@pytest.mark.parametrize("name", ["nt", "maml"])
+def test_transductive_batch_norm_does_let_test_images_interact(name):
+    learner, state, examples, inputs = prepared(toy_spec(name, "network.transductive=true"))
+    predict = learner.adapt(state, examples, KEY)
+    among_white = torch.cat([inputs[:, :1], torch.ones_like(inputs[:, 1:])], 1)
+    assert not torch.allclose(predict(among_white)[:, 0], predict(inputs)[:, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"),
+    [
+        (name, rate)
+        for name in EVERY
+        for rate, bounds in roster.defaults(name)["space"].items()
+        if bounds
+    ],
+)
+def test_each_searched_rate_changes_the_predictions(name, rate):
+    spec, bounds = spec_of(name), roster.defaults(name)["space"][rate]
+    if name == "osml":  # the search acts through its choice of blocks, which needs a few steps
+        spec = with_options(spec, search_steps=6)
+    found = []
+    for value in bounds.values():
+        learner, state, examples, inputs = prepared(with_options(spec, **{rate: value}))
+        found.append(learner.adapt(state, examples, KEY)(inputs))
+    assert not torch.equal(*found)
+
+
+@pytest.mark.parametrize("name", FEW_SHOT)
+def test_trained_three_way_and_tested_at_other_way_counts(name):
+    results = last_update(changed(spec_of(name), phase="final"), few_shot_data()).progress.results
+    assert [each.setting for each in results if not each.variant] == ["2w1s", "3w1s", "7w1s"]
+    assert {each.setting for each in results if each.variant == "head=trained"} <= {"3w1s"}
