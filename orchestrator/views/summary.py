@@ -1,0 +1,96 @@
+"""The final results: `summary.csv`, and the table with which a sweep ends."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.views.analysis import comparisons, over_seeds
+from metatrail.orchestrator.views.cells import Table, as_text, csv_bytes, printable
+from metatrail.orchestrator.views.tables import main_results
+
+__all__ = ["Row", "as_text", "print_results", "summary_rows", "write_summary"]
+
+LONGEST_HEADING = 20  # a longer one wraps
+COLUMN_GAP = 2
+
+
+class Row(NamedTuple):
+    experiment: str
+    budget: str
+    learner: str
+    variant: str
+    setting: str
+    metric: str
+    mean: float  # over seeds, of each seed's mean
+    ci95: float | None  # over seeds; None for one
+    n: int  # seeds
+
+
+def summary_rows(store: Store) -> list[Row]:
+    """Of the learners whose final runs are all done."""
+    budget = store.sweep().budget
+    return [
+        Row(comparison.experiment.name, budget, outcome.learner, *measure, *over_seeds(values))
+        for comparison in comparisons(store)
+        for outcome in comparison.finished
+        for measure, values in outcome.values.items()
+    ]
+
+
+def write_summary(store: Store) -> None:
+    store.write("summary.csv", csv_bytes([Row._fields, *summary_rows(store)]))
+
+
+def print_results(store: Store, console: Console) -> None:
+    def say(text: str, style: str) -> None:
+        console.print(Text(printable(text), style))
+
+    for comparison in comparisons(store):
+        console.print()
+        if comparison.finished:
+            table = main_results(comparison)
+            say(f"{comparison.experiment.name}: {table.title}", "bold")
+            for columns in fitting_columns(table, console.width):
+                console.print(for_terminal(table, columns))
+            say(table.caption, "dim")
+        else:
+            say(f"{comparison.experiment.name}: no results yet", "bold")
+        for note in comparison.notes:
+            say(f"Note: {note}", "yellow")
+        for problem in comparison.problems:
+            say(problem, "red")
+
+
+def fitting_columns(table: Table, width: int) -> Iterator[list[int]]:
+    """Groups of columns that fit the terminal side by side, each led by the learner's."""
+    widths = [
+        max(min(cell_len(heading), LONGEST_HEADING), *map(cell_len, cells)) + COLUMN_GAP
+        for heading, *cells in zip(table.header, *table.texts, strict=True)
+    ]
+    group = [0]
+    for column in range(1, len(widths)):
+        if group[1:] and sum(widths[n] for n in [*group, column]) > width + COLUMN_GAP:
+            yield group
+            group = [0]
+        group.append(column)
+    yield group
+
+
+def for_terminal(table: Table, columns: list[int]) -> RichTable:
+    headings = [
+        Column(Text(printable(table.header[n])), justify="right" if n else "left", overflow="fold")
+        for n in columns
+    ]
+    printed = RichTable(
+        *headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for r, row in enumerate(table.texts):
+        printed.add_row(*(Text(row[n], "bold" if (r, n) in table.bold else "") for n in columns))
+    return printed

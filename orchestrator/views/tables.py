@@ -1,0 +1,261 @@
+"""The tables of both papers, and those that every sweep gets."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from metatrail.orchestrator.records import Trial, Value
+from metatrail.orchestrator.views.analysis import (
+    OVERALL,
+    Comparison,
+    Measure,
+    Outcome,
+    edges,
+    paired,
+    ranks,
+    unique,
+)
+from metatrail.orchestrator.views.cells import Cell, Table
+
+METRIC_NAMES = {"accuracy": "test accuracy (%)", "mse": "test MSE (lower is better)"}
+ONLINE_ACCURACY = Measure("", OVERALL, "accuracy")
+COST = "Gradient evaluations and seconds are those of one final run, on average."
+
+
+def result_tables(comparison: Comparison) -> list[Table]:
+    """Those for which the experiment has results."""
+    if not comparison.finished:
+        return []
+    makers: list[Callable[[Comparison], Table]] = [main_results, differences]
+    if comparison.experiment.kind == "online":
+        makers += [rank_and_regret, capacity, sample_efficiency, block_use]
+    else:
+        makers += [error_ratios, omega_ablation, adaptations]
+    return [table for make in makers if (table := make(comparison)).rows]
+
+
+def main_results(comparison: Comparison) -> Table:
+    """Learners and their variants by domain or by shape, beside what they cost."""
+    settings, metric = comparison.settings, comparison.metric
+    best = [comparison.best(setting) for setting in settings]
+    rows: list[list[Cell]] = []
+    bold: set[tuple[int, int]] = set()
+    for outcome, variant in _with_variants(comparison, metric):
+        values = [outcome.values.get(Measure(variant, setting, metric)) for setting in settings]
+        cost: list[Cell] = [None, None] if variant else [outcome.gradients, outcome.seconds]
+        if not variant and comparison.finished[1:]:
+            bold |= {(len(rows), n) for n, leader in enumerate(best, 1) if leader is outcome}
+        rows.append([_label(outcome, variant), *map(comparison.estimate, values), *cost])
+    header = ["learner", *settings, "gradients", "seconds"]
+    caption = f"{comparison.intervals} {COST}"
+    return Table("results", METRIC_NAMES[metric], header, rows, caption, bold, _decimals(metric))
+
+
+def differences(comparison: Comparison) -> Table:
+    """Every pair of learners."""
+    pairs = [
+        (ours, theirs)
+        for n, ours in enumerate(comparison.finished)
+        for theirs in comparison.finished[n + 1 :]
+    ]
+    return _paired_table(comparison, "differences", "paired differences", pairs)
+
+
+def capacity(comparison: Comparison) -> Table:
+    """Does size alone explain a lead? Each -Large form against its own and against OSML."""
+    named = {outcome.learner: outcome for outcome in comparison.finished}
+    pairs = []
+    for name, large in named.items():
+        if name.endswith("_large"):
+            pairs.append((large, named.get(name.removesuffix("_large"))))
+            pairs.append((large, named.get("osml")))
+    present = [(large, other) for large, other in pairs if other]
+    return _paired_table(comparison, "capacity", "capacity study", present)
+
+
+def omega_ablation(comparison: Comparison) -> Table:
+    named = {outcome.learner: outcome for outcome in comparison.finished}
+    pairs = [(named["hml"], named["hml_no_omega"])] if {"hml", "hml_no_omega"} <= {*named} else []
+    return _paired_table(comparison, "omega", "HML with and without ω", pairs)
+
+
+def rank_and_regret(comparison: Comparison) -> Table:
+    outcomes = [outcome for outcome in comparison.finished if ONLINE_ACCURACY in outcome.values]
+    best = comparison.best(OVERALL)
+    rows: list[list[Cell]] = []
+    if best and outcomes[1:]:
+        all_ranks = ranks([outcome.values[ONLINE_ACCURACY] for outcome in outcomes])
+        for outcome, rank in zip(outcomes, all_ranks, strict=True):
+            regret = paired(best.values[ONLINE_ACCURACY], outcome.values[ONLINE_ACCURACY])
+            # Scaled so that the mean over tasks is their sum.
+            total = {seed: [len(gaps) * gap for gap in gaps] for seed, gaps in regret.items()}
+            rows.append([outcome.learner, *map(comparison.estimate, [rank, regret, total])])
+    caption = (
+        "Ranks are by task, with ties averaged. Regret is the points of accuracy lost to "
+        f"{best.learner if best else ''}, the best learner here. {comparison.intervals}"
+    )
+    header = ["learner", "average rank", "regret per task", "total regret"]
+    return Table("ranks", "average rank and regret", header, rows, caption)
+
+
+def sample_efficiency(comparison: Comparison) -> Table:
+    rows: list[list[Cell]] = []
+    for outcome in comparison.finished:
+        for setting in comparison.settings:
+            values = [
+                outcome.values.get(Measure("", setting, m)) for m in ("samples_to_90", "missed_90")
+            ]
+            if values[0]:
+                rows.append([outcome.learner, setting, *map(comparison.estimate, values)])
+    caption = (
+        "A task that never reached 90% is censored: it counts with all its images, so the mean "
+        f"is a lower bound wherever the censored share is above 0. {comparison.intervals}"
+    )
+    header = ["learner", "setting", "samples needed", "censored (%)"]
+    return Table("samples_to_90", "samples needed to reach 90%", header, rows, caption, decimals=1)
+
+
+def block_use(comparison: Comparison) -> Table:
+    """Of the first seed alone, since block 2 of one run has nothing to do with another's."""
+    progress = {o.learner: o.finals[0].progress for o in comparison.finished}
+    progress = {learner: made for learner, made in progress.items() if made.pathways}
+    domains = sorted({domain for made in progress.values() for domain in made.task_domains})
+    rows: list[list[Cell]] = []
+    for learner, made in progress.items():
+        tasks = Counter(made.task_domains)
+        for layer, blocks in enumerate(zip(*made.pathways, strict=True), 1):
+            uses = Counter(zip(blocks, made.task_domains, strict=True))
+            for block in sorted(set(blocks)):
+                shares = [100 * uses[block, d] / tasks[d] if tasks[d] else None for d in domains]
+                rows.append([learner, layer, block + 1, blocks.count(block), *shares])
+    header = ["learner", "layer", "block", "tasks", *(f"{d or 'all tasks'} (%)" for d in domains)]
+    caption = "The share of each domain's tasks that use the block, under the first seed."
+    return Table("block_use", "block use by domain and layer", header, rows, caption, decimals=0)
+
+
+def error_ratios(comparison: Comparison) -> Table:
+    metrics = ["support_error_ratio", "query_error_ratio", "mse", "least_squares_mse"]
+    rows: list[list[Cell]] = []
+    for setting in comparison.settings:
+        for outcome, variant in _with_variants(comparison, "query_error_ratio"):
+            values = [outcome.values.get(Measure(variant, setting, m)) for m in metrics]
+            if any(values):
+                rows.append([setting, _label(outcome, variant), *map(comparison.estimate, values)])
+    header = ["shape", "learner", "support (%)", "query (%)", "query MSE", "least squares MSE"]
+    caption = (
+        "The error after adapting, as a share of the error before: lower is better, but a worse "
+        f"start lowers it too, so read it with the MSE. {comparison.intervals}"
+    )
+    return Table("error_ratios", "regression error ratios", header, rows, caption)
+
+
+def adaptations(comparison: Comparison) -> Table:
+    rows: list[list[Cell]] = []
+    for outcome in comparison.finished:
+        chosen: dict[str, list[str]] = {}
+        for trial in outcome.finals:
+            for result in trial.progress.results:
+                if result.chosen and (result.variant, result.metric) == ("", comparison.metric):
+                    chosen.setdefault(result.setting, []).append(as_options(result.chosen))
+        rows += [[outcome.learner, shape, "; ".join(unique(c))] for shape, c in chosen.items()]
+    caption = "Chosen on validation classes, for each seed and shape."
+    header = ["learner", "shape", "options"]
+    return Table("adaptation", "how each learner adapts at test time", header, rows, caption)
+
+
+def searches(comparison: Comparison, trials: dict[str, Trial]) -> Table:
+    rows: list[list[Cell]] = []
+    for outcome in comparison.outcomes:
+        study = outcome.study
+        if winner := trials.get(study.winner or ""):
+            options = winner.spec.learner.options
+            rates = as_options({name: options[name] for name in study.space if name in options})
+            at_edge = ", ".join(f"{name} ({end})" for name, end in edges(study, winner).items())
+            score = winner.progress.curve[-1].score if winner.progress.curve else None
+            rows.append([study.learner, len(study.search), score, rates, at_edge])
+    header = ["learner", "trials", "validation score", "winning rates", "on the edge of its range"]
+    caption = "The score is accuracy in percent, or minus the MSE. Widen a range that has an edge."
+    return Table("search", "winners of the search", header, rows, caption)
+
+
+def failures(comparison: Comparison, trials: dict[str, Trial]) -> Table:
+    experiment = comparison.experiment
+    named = [experiment.stage, *(i for s in experiment.studies for i in [*s.search, *s.finals])]
+    rows: list[list[Cell]] = [
+        [trial.spec.learner.name, trial.spec.phase, trial.id, trial.status, cause(trial)]
+        for trial_id in named
+        if (trial := trials.get(trial_id or "")) and trial.status in {"failed", "diverged"}
+    ]
+    return Table("failures", "failed trials", ["learner", "phase", "trial", "end", "cause"], rows)
+
+
+def by_samples(sweeps: Sequence[Comparison]) -> Table:
+    """One experiment, from sweeps that differ in `samples=`. Of equal sizes, the first counts."""
+    cells: dict[str, dict[int | None, Cell]] = {}
+    remarks: dict[int | None, str] = {}
+    for comparison in sweeps:
+        for outcome in comparison.finished:
+            size = outcome.finals[0].spec.data.spec.samples
+            estimate = comparison.estimate(outcome.values.get(ONLINE_ACCURACY))
+            cells.setdefault(outcome.learner, {}).setdefault(size, estimate)
+            own_notes = [note for note in comparison.notes if note not in sweeps[0].notes]
+            remarks.setdefault(size, " ".join([comparison.intervals, *own_notes]))
+    sizes = sorted(remarks, key=lambda size: (size is None, size))
+    names = [f"{size or 'all'} samples" for size in sizes]
+    rows: list[list[Cell]] = [[learner, *map(found.get, sizes)] for learner, found in cells.items()]
+    caption = " ".join(
+        {*remarks.values()}
+        if len({*remarks.values()}) == 1
+        else [f"At {name}: {remarks[size]}" for name, size in zip(names, sizes, strict=True)]
+    )
+    title = "test accuracy (%) by training images per task"
+    return Table("samples", title, ["learner", *names], rows, caption)
+
+
+def cause(trial: Trial) -> str:
+    if trial.status == "diverged":
+        return f"A number was no longer finite at step {trial.progress.step}."
+    return trial.error.partition("\n\n")[0]
+
+
+def as_options(options: dict[str, Value]) -> str:
+    return ", ".join(
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in options.items()
+    )
+
+
+def _paired_table(
+    comparison: Comparison, name: str, title: str, pairs: list[tuple[Outcome, Outcome]]
+) -> Table:
+    measures = [Measure("", setting, comparison.metric) for setting in comparison.settings]
+    rows: list[list[Cell]] = []
+    bold = set()
+    for r, (ours, theirs) in enumerate(pairs):
+        gaps = [
+            comparison.estimate(paired(ours.values.get(m, {}), theirs.values.get(m, {})))
+            for m in measures
+        ]
+        rows.append([ours.learner, theirs.learner, *gaps])
+        for c, gap in enumerate(gaps, 2):
+            if gap and gap.ci95 is not None and abs(gap.mean) > gap.ci95:
+                bold.add((r, c))
+    caption = (
+        f"Differences in {METRIC_NAMES[comparison.metric]}, on the same tasks. "
+        f"{comparison.intervals} Bold intervals exclude 0, uncorrected for multiple comparisons."
+    )
+    header = ["learner", "minus", *comparison.settings]
+    return Table(name, title, header, rows, caption, bold, _decimals(comparison.metric))
+
+
+def _with_variants(comparison: Comparison, metric: str) -> Iterator[tuple[Outcome, str]]:
+    for outcome in comparison.finished:
+        for variant in unique(m.variant for m in outcome.values if m.metric == metric):
+            yield outcome, variant
+
+
+def _label(outcome: Outcome, variant: str) -> str:
+    return f"{outcome.learner} ({variant})" if variant else outcome.learner
+
+
+def _decimals(metric: str) -> int:
+    return 3 if metric == "mse" else 2

@@ -1,0 +1,196 @@
+"""Keep MLflow in step with the store, from a thread that the sweep never waits for."""
+
+import logging
+import os
+import re
+import threading
+import time
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+from urllib.parse import unquote
+
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.views import database, runs
+
+if TYPE_CHECKING:
+    from metatrail.orchestrator.views.mirror import Mirror
+
+PAUSE_SECONDS = 1.0  # between rounds, so that a busy trial's changes go out together
+LONGEST_PAUSE_SECONDS = 30.0  # while the server is down
+CLOSING_ATTEMPTS = 3
+STALL_SECONDS = 60.0  # how long closing waits without a single run getting through
+
+PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+QUIET = {
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # we retry, after asking what got through
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+}
+
+
+def configure_mlflow() -> None:
+    """Call this before MLflow is imported."""
+    os.environ.update(PRIVATE)
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # its errors quote the whole URI
+
+
+class Tracker:
+    """Enter it while holding the store's lock. MLflow's failures end up in `problem`."""
+
+    def __init__(self, store: Store, tracking_uri: str | None) -> None:
+        self.store, self._uri = store, tracking_uri
+        self.problem = ""
+        self.experiment_id: str | None = None
+        self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
+        self._closing, self._abandoned = threading.Event(), threading.Event()
+        self._lock = threading.Lock()
+        self._changed: dict[str, None] = {}  # trial ids, in order
+        self._sweep_changed = False
+        self._progressed_at = 0.0
+        # The thread's own:
+        self._mirror: Mirror | None = None
+        self._roles: dict[str, runs.Role] = {}
+        self._unreadable: dict[str, str] = {}
+
+    def notify(self, trial_id: str) -> None:
+        """This stored trial has changed."""
+        with self._lock:
+            self._changed[trial_id] = None
+
+    def notify_sweep(self) -> None:
+        """`sweep.json` has changed."""
+        with self._lock:
+            self._sweep_changed = True
+
+    def __enter__(self) -> Self:
+        configure_mlflow()
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        self._progressed_at = time.monotonic()
+        self._closing.set()
+        try:
+            while self._thread.is_alive():
+                if time.monotonic() - self._progressed_at > STALL_SECONDS:
+                    self._report("it does not answer")
+                    break
+                self._thread.join(0.5)
+        except KeyboardInterrupt:
+            self._report("interrupted")
+            raise
+        finally:
+            self._abandoned.set()
+
+    def _work(self) -> None:
+        pause, attempts_left = PAUSE_SECONDS, CLOSING_ATTEMPTS
+        while not self._abandoned.is_set():
+            live = not self._closing.is_set()
+            try:
+                self._round(live)
+            except Exception as error:  # whatever MLflow does, the sweep goes on
+                self._disconnect()
+                attempts_left -= not live
+                if not attempts_left:
+                    self._report(str(error) or type(error).__name__)
+                    return
+                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+            else:
+                if not live:
+                    self._disconnect()
+                    if self._unreadable:
+                        self._report(next(iter(self._unreadable.values())))
+                    return
+                pause = PAUSE_SECONDS
+            if live:
+                self._closing.wait(pause)
+            else:
+                self._abandoned.wait(PAUSE_SECONDS)
+
+    def _round(self, live: bool) -> None:
+        from metatrail.orchestrator.views.mirror import Mirror  # MLflow takes seconds to import
+
+        if not self.store.has_sweep():
+            return
+        with self._lock:
+            changed, self._changed = self._changed, {}
+            sweep_changed, self._sweep_changed = self._sweep_changed, False
+        if self._uri is None and not (self.store.folder / database.FILE).exists():
+            self._disconnect()
+        if self._mirror is None:
+            self._mirror = Mirror(self.store, self._uri)
+            self.experiment_id = self._mirror.experiment_id
+            changed, sweep_changed = dict.fromkeys(self.store.trial_ids()), True
+        mirror = self._mirror
+        models = {} if live else runs.exported_models(self.store)
+        if not live:  # also those whose last change came without a word
+            held = {key for key, run in mirror.held.items() if run.status != "RUNNING"}
+            changed |= {i: None for i in self.store.trial_ids() if i in models or i not in held}
+        if sweep_changed or not live:
+            changed |= dict.fromkeys(self._put_sweep(mirror, live))
+        for trial_id in changed:
+            if self._abandoned.is_set():
+                return
+            try:
+                trial = self.store.trial(trial_id)
+            except Refusal as damage:
+                self._unreadable[trial_id] = str(damage)
+                continue
+            self._unreadable.pop(trial_id, None)
+            if trial:
+                names = trial.spec.experiment, trial.spec.learner.name
+                if runs.parent_key(*names) not in mirror.held:
+                    mirror.put(runs.bare_parent(*names))
+                run = runs.trial_run(trial, self._roles.get(trial_id), live, models.get(trial_id))
+                mirror.put(run, runs.parent_key(*names))
+            self._progressed_at = time.monotonic()
+        if not live:
+            mirror.kill_running()
+
+    def _put_sweep(self, mirror: "Mirror", live: bool) -> list[str]:
+        """Update the learners' runs, and return the trials whose role has changed."""
+        sweep = self.store.sweep()
+        for experiment in sweep.experiments:
+            for study in experiment.studies:
+                try:
+                    run = runs.learner_run(self.store, experiment, study, live)
+                except Refusal as damage:
+                    self._unreadable[study.learner] = str(damage)
+                    continue
+                self._unreadable.pop(study.learner, None)
+                mirror.put(run, retract=not live)
+                self._progressed_at = time.monotonic()
+        before, self._roles = self._roles, runs.roles(sweep)
+        return [i for i in before | self._roles if before.get(i) != self._roles.get(i)]
+
+    def _disconnect(self) -> None:
+        """The next round asks MLflow afresh what it holds."""
+        if self._mirror:
+            self._mirror.close()
+        self._mirror = None
+
+    def _report(self, cause: str) -> None:
+        cause = " ".join(without_secrets(cause, self._uri or "").split())[:300].rstrip(".")
+        self.problem = (
+            f"MLflow is not up to date: {cause}.\n"
+            "Every result is stored, and running the same command again sends what is missing."
+        )
+
+
+def without_secrets(text: str, uri: str) -> str:
+    """Hide the user, password and query of `uri`, wherever an error quotes them."""
+    query = uri.partition("?")[2]
+    login = uri.partition("://")[2].rpartition("@")[0]
+    parts = [login, *re.split(r"[:@/?#]", login), query, *re.findall(r"=([^&]{4,})", query)]
+    secrets = {form for part in parts for form in (part, unquote(part)) if form}
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)
