@@ -16,6 +16,12 @@ DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "metatrail")
 
 
+def sqlite_uri(path: Path) -> str:
+    from sqlalchemy import URL  # it knows how its own version wants `%` and `?` written
+
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
+
 def is_sound(path: Path) -> bool:
     """Raises for a database that is only locked or unreadable, so that it is not replaced."""
     if not path.is_file():

@@ -18,16 +18,16 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from sqlalchemy import URL, Engine
+from sqlalchemy import Engine
 
 from metatrail.orchestrator.store import Store
 from metatrail.orchestrator.views import database
+from metatrail.orchestrator.views.address import Address
 from metatrail.orchestrator.views.runs import Run, as_key
 
 SWEEP, KEY, CREATED, FILES = (f"metatrail.{name}" for name in ("sweep", "key", "created", "files"))
 PARENT = "mlflow.parentRunId"
 STEP, REVISION = "step", "revision"  # metrics that say how far a run's other metrics have got
-SWEEP_ID_FILE = "tracking_id.txt"
 
 
 @dataclass
@@ -49,17 +49,20 @@ class Held:
         )
 
 
-def sqlite_uri(path: Path) -> str:
-    return URL.create("sqlite", database=str(path)).render_as_string()
-
-
 class Mirror:
     def __init__(self, store: Store, tracking_uri: str | None) -> None:
         self.store, self.local = store, tracking_uri is None
         self.engine = self._open_database() if self.local else None
-        self.uri = tracking_uri or sqlite_uri(store.folder / database.FILE)
+        self.uri = tracking_uri or database.sqlite_uri(store.folder / database.FILE)
         self.client = mlflow.MlflowClient(self.uri)
-        self.experiment_id = self._experiment()
+        address = Address.read(store)
+        if address is None:
+            address = Address(secrets.token_hex(5))
+            address.save(store)
+        self.experiment_id = self._experiment("local" if self.local else address.sweep_id)
+        if address.experiment_id != self.experiment_id:
+            address.experiment_id = self.experiment_id
+            address.save(store)
         self.held: dict[str, Held] = {}
         self._list_runs()
 
@@ -146,8 +149,7 @@ class Mirror:
             if self.held.setdefault(held.tags[KEY], held) is not held:
                 self._discard(held)
 
-    def _experiment(self) -> str:
-        sweep_id = "local" if self.local else self._sweep_id()
+    def _experiment(self, sweep_id: str) -> str:
         found = self.client.search_experiments(
             ViewType.ALL, filter_string=f"tags.`{SWEEP}` = '{sweep_id}'"
         )
@@ -161,19 +163,12 @@ class Mirror:
         tags = {SWEEP: sweep_id, "mlflow.experimentKind": "custom_model_development"}
         return str(self.client.create_experiment(name, artifacts, tags))
 
-    def _sweep_id(self) -> str:
-        """Tells this sweep from others on a shared server, and moves with its folder."""
-        path = self.store.folder / SWEEP_ID_FILE
-        if not path.exists():
-            self.store.write(SWEEP_ID_FILE, secrets.token_hex(5).encode())
-        return path.read_text().strip()
-
     def _open_database(self) -> Engine:
         path = self.store.folder / database.FILE
 
         def opened(file: Path) -> Engine:
             """MLflow keeps one pool for each path, which may still hold a deleted file open."""
-            engine: Engine = SqlAlchemyStore(sqlite_uri(file), path.parent.as_uri()).engine
+            engine: Engine = SqlAlchemyStore(database.sqlite_uri(file), path.parent.as_uri()).engine
             engine.dispose()
             return engine
 

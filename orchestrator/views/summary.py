@@ -69,18 +69,19 @@ def print_results(store: Store, console: Console) -> None:
 
 
 def fitting_columns(table: Table, width: int) -> Iterator[list[int]]:
-    """Groups of columns that fit the terminal side by side, each led by the learner's."""
+    """Groups of columns that fit the terminal side by side. The first has the cost."""
     widths = [
         max(min(cell_len(heading), LONGEST_HEADING), *map(cell_len, cells)) + COLUMN_GAP
         for heading, *cells in zip(table.header, *table.texts, strict=True)
     ]
-    group = [0]
-    for column in range(1, len(widths)):
-        if group[1:] and sum(widths[n] for n in [*group, column]) > width + COLUMN_GAP:
-            yield group
-            group = [0]
+    *settings, gradients, seconds = range(1, len(widths))
+    group, cost = [0], [gradients, seconds]
+    for column in settings:
+        if group[1:] and sum(widths[n] for n in [*group, column, *cost]) > width + COLUMN_GAP:
+            yield [*group, *cost]
+            group, cost = [0], []
         group.append(column)
-    yield group
+    yield [*group, *cost]
 
 
 def for_terminal(table: Table, columns: list[int]) -> RichTable:

@@ -1,5 +1,6 @@
 """The tables of both papers, and those that every sweep gets."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,7 +28,7 @@ def result_tables(comparison: Comparison) -> list[Table]:
         return []
     makers: list[Callable[[Comparison], Table]] = [main_results, differences]
     if comparison.experiment.kind == "online":
-        makers += [rank_and_regret, capacity, sample_efficiency, block_use]
+        makers += [rank_and_regret, capacity, sample_efficiency]
     else:
         makers += [error_ratios, omega_ablation, adaptations]
     return [table for make in makers if (table := make(comparison)).rows]
@@ -114,22 +115,20 @@ def sample_efficiency(comparison: Comparison) -> Table:
     return Table("samples_to_90", "samples needed to reach 90%", header, rows, caption, decimals=1)
 
 
-def block_use(comparison: Comparison) -> Table:
+def block_use(outcome: Outcome) -> Table:
     """Of the first seed alone, since block 2 of one run has nothing to do with another's."""
-    progress = {o.learner: o.finals[0].progress for o in comparison.finished}
-    progress = {learner: made for learner, made in progress.items() if made.pathways}
-    domains = sorted({domain for made in progress.values() for domain in made.task_domains})
+    progress = outcome.finals[0].progress
+    tasks = Counter(sorted(progress.task_domains))
     rows: list[list[Cell]] = []
-    for learner, made in progress.items():
-        tasks = Counter(made.task_domains)
-        for layer, blocks in enumerate(zip(*made.pathways, strict=True), 1):
-            uses = Counter(zip(blocks, made.task_domains, strict=True))
-            for block in sorted(set(blocks)):
-                shares = [100 * uses[block, d] / tasks[d] if tasks[d] else None for d in domains]
-                rows.append([learner, layer, block + 1, blocks.count(block), *shares])
-    header = ["learner", "layer", "block", "tasks", *(f"{d or 'all tasks'} (%)" for d in domains)]
+    for layer, blocks in enumerate(zip(*progress.pathways, strict=True), 1):
+        uses = Counter(zip(blocks, progress.task_domains, strict=True))
+        for block in sorted(set(blocks)):
+            shares = [100 * uses[block, domain] / count for domain, count in tasks.items()]
+            rows.append([layer, block + 1, blocks.count(block), *shares])
+    header = ["layer", "block", "tasks", *(f"{domain or 'all tasks'} (%)" for domain in tasks)]
+    name = re.sub(r"\W", "_", f"blocks_of_{outcome.learner}")[:100]
     caption = "The share of each domain's tasks that use the block, under the first seed."
-    return Table("block_use", "block use by domain and layer", header, rows, caption, decimals=0)
+    return Table(name, "block use by domain and layer", header, rows, caption, decimals=0)
 
 
 def error_ratios(comparison: Comparison) -> Table:
@@ -177,13 +176,11 @@ def searches(comparison: Comparison, trials: dict[str, Trial]) -> Table:
     return Table("search", "winners of the search", header, rows, caption)
 
 
-def failures(comparison: Comparison, trials: dict[str, Trial]) -> Table:
-    experiment = comparison.experiment
-    named = [experiment.stage, *(i for s in experiment.studies for i in [*s.search, *s.finals])]
+def failures(trials: dict[str, Trial]) -> Table:
     rows: list[list[Cell]] = [
         [trial.spec.learner.name, trial.spec.phase, trial.id, trial.status, cause(trial)]
-        for trial_id in named
-        if (trial := trials.get(trial_id or "")) and trial.status in {"failed", "diverged"}
+        for trial in trials.values()
+        if trial.status in {"failed", "diverged"}
     ]
     return Table("failures", "failed trials", ["learner", "phase", "trial", "end", "cause"], rows)
 

@@ -46,7 +46,6 @@ class Tracker:
     def __init__(self, store: Store, tracking_uri: str | None) -> None:
         self.store, self._uri = store, tracking_uri
         self.problem = ""
-        self.experiment_id: str | None = None
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._closing, self._abandoned = threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -127,7 +126,6 @@ class Tracker:
             self._disconnect()
         if self._mirror is None:
             self._mirror = Mirror(self.store, self._uri)
-            self.experiment_id = self._mirror.experiment_id
             changed, sweep_changed = dict.fromkeys(self.store.trial_ids()), True
         mirror = self._mirror
         models = {} if live else runs.exported_models(self.store)
