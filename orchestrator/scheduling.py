@@ -22,6 +22,7 @@ from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.plan import Plan
 
 TUNE_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even at verbose=0
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # with it, an interrupted run looks like a finished one
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",

@@ -1,6 +1,7 @@
 """Scores of a predictor on held-out examples. The labels stay here: a learner never gets them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,15 @@ from metatrail.datasets.specs import Shape, Split
 
 VALUES_AT_ONCE = {"cpu": 250_000, "cuda": 8_000_000}  # input values in one call of a learner
 
+DIVERGED_ABOVE = 1e12  # batch norm can keep a wrecked network finite, so size counts too
+
 Measurements = dict[str, list[float]]
 """By metric, one value for each episode."""
+
+
+def has_diverged(tensors: Sequence[Tensor]) -> bool:
+    sizes = [tensor.abs().max().float() for tensor in tensors if tensor.numel()]
+    return bool(sizes) and not torch.stack(sizes).max() < DIVERGED_ABOVE  # NaN compares false
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -30,7 +38,7 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 
 def task_accuracy(predict: Predictor, held_out: Task, whole: bool = False) -> float:
-    """NaN if any output is not finite. `whole` keeps the images in one batch."""
+    """NaN if the outputs have diverged. `whole` keeps the images in one batch."""
     at_once = max(VALUES_AT_ONCE[held_out.pool.device.type] // held_out.pool[0].numel(), 1)
     parts = np.array_split(np.arange(len(held_out)), 1 if whole else -(-len(held_out) // at_once))
     outputs, targets = [], []
@@ -39,7 +47,7 @@ def task_accuracy(predict: Predictor, held_out: Task, whole: bool = False) -> fl
         outputs.append(predict(batch.inputs))
         targets.append(batch.targets)
     joined = torch.cat(outputs, 1)
-    return float(accuracy(joined, torch.cat(targets, 1)) if joined.isfinite().all() else "nan")
+    return float("nan" if has_diverged([joined]) else accuracy(joined, torch.cat(targets, 1)))
 
 
 def least_squares(support: Batch, inputs: Tensor) -> Tensor:

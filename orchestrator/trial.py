@@ -15,6 +15,7 @@ from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.packing import pack, unpack
 from metatrail.orchestrator.protocols import FewShotProtocol, OnlineProtocol
 from metatrail.orchestrator.records import Point, Progress
+from metatrail.orchestrator.scoring import has_diverged
 
 SIGN_OF_LIFE_SECONDS = 2.0
 
@@ -54,7 +55,8 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
         progress.step += 1
         if score is not None:
             numbers = {name: float(value) for name, value in metrics.items()}
-            if not (all(map(math.isfinite, [score, *numbers.values()])) and is_finite(state)):
+            tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
+            if has_diverged(tensors) or not all(map(math.isfinite, [score, *numbers.values()])):
                 progress.outcome, progress.results = "diverged", []
                 break
             now_ms = time.time_ns() // 1_000_000
@@ -78,8 +80,3 @@ def pretrained_body(checkpoint: bytes | None, device: str) -> Weights | None:
     if checkpoint is None:
         return None
     return without(restore(checkpoint, device)[0]["weights"], "head.")
-
-
-def is_finite(state: State) -> bool:
-    tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
-    return not tensors or bool(sum(tensor.sum() * 0 for tensor in tensors) == 0)

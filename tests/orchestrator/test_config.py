@@ -1,0 +1,148 @@
+import shlex
+import subprocess
+
+import pytest
+
+from metatrail.orchestrator import config, roster
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.overrides import without_credentials
+
+
+def learners(*arguments):
+    experiments = config.load(arguments).experiments
+    return {each.spec.name: each for experiment in experiments for each in experiment.learners}
+
+
+@pytest.mark.parametrize("name", config.choices("experiment"))
+def test_every_experiment_composes_at_every_budget(name):
+    lengths = []
+    for budget in ("smoke", "quick", "paper"):
+        training = config.load([f"experiment={name}", f"budget={budget}"]).experiments[0].training
+        lengths.append(getattr(training, "steps", None) or training.finetune_steps)
+    assert lengths[0] < lengths[1] < lengths[2]
+
+
+def test_the_documented_defaults():
+    loaded = config.load(["experiment=papers"])
+    assert [each.name for each in loaded.experiments] == ["rainbow_mnist", "omniglot"]
+    assert {(each.search.trials, each.seeds) for each in loaded.experiments} == {(8, 3)}
+    assert (loaded.budget, str(loaded.out)) == ("quick", "runs/papers")
+    assert config.load([]).name == "demo"
+    found = learners("experiment=papers")
+    assert list(found["osml"].space) == ["beta1", "beta2", "beta3", "beta4", "beta5"]
+    assert list(found["hml"].space) == ["alpha", "beta", "gamma"]
+
+
+@pytest.mark.parametrize("name", roster.names())
+def test_tuned_defaults_lie_inside_their_search_space(name):
+    experiment = "rainbow_mnist" if roster.defaults(name)["kind"] == "online" else "omniglot"
+    learner = learners(f"experiment={experiment}", f"learners=[{name}]")[name]
+    for rate, bounds in learner.space.items():
+        assert bounds.low <= learner.spec.options[rate] <= bounds.high
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ("sedes=3", "Did you mean seeds?"),
+        ("+stesp=4", "Unknown key stesp"),
+        ("search.trails=4", "Did you mean search.trials?"),
+        ("beta1=0.1", "learner.osml.beta1"),
+        ("learner.osml.bta1=0.1", "Did you mean learner.osml.beta1?"),
+        ("learner.dpm.beta3=0.1", "dpm is not among the learners"),
+        ("experiment=omniglto", "Did you mean omniglot?"),
+        ("budget=fast", "Choose from: paper, quick, smoke"),
+        ("learners=[osml,ftlm]", "Did you mean ftml?"),
+        ("learners=[]", "names no learner"),
+        ("experiment=omniglot learners=[osml]", "osml is for online experiments"),
+        ("experiment=regression learners=[protonet]", "regression has no classes"),
+        ("experiment=omniglot samples=60", "samples does not apply"),
+        ("seeds=abc", "seeds should be a valid integer, not 'abc'"),
+        ("seeds=0", "seeds should be greater than or equal to 1"),
+        ("seeds=1,2", "several values"),
+        ("seeds", "Expected KEY=VALUE"),
+        ("seeds=", "has no value"),
+        ("search.trials=1000000", "less than or equal to 10000"),
+        ("gpus_per_trial=-1", "gpus_per_trial should be"),
+        ("learner.osml.beta1=fast", "learner.osml.beta1 must be a number"),
+        ("learner.osml.beta1=-1", "must be above 0"),
+        ("learner.osml.beta1=nan", "must be above 0"),
+        ("learner.osml.meta_steps=1.5", "must be a whole number"),
+        ("learner.osml.space.beta1.low=5", "0 < low < high"),
+        ("learner.osml.space.margin.low=1", "needs either low and high"),
+        ("learner.osml.space.beta1.values=[a]", "must be a number"),
+        ("learners=[missing.py]", "Cannot load missing.py"),
+        ("config=missing.yaml", "Cannot read the config file"),
+    ],
+)
+def test_refusals_name_the_cause(arguments, says):
+    with pytest.raises(Refusal) as refusal:
+        config.load(arguments.split())
+    assert says in str(refusal.value)
+
+
+def test_a_config_file_is_checked_like_the_command_line_and_yields_to_it(tmp_path):
+    file = tmp_path / "my settings.yaml"
+    text = "\ufeffexperiment: omniglot\r\nseeds: 5\r\nlearner:\r\n  hml: {alpha: 1e-2}\r\n"
+    file.write_text(text, "utf-8")
+    assert learners(f"config={file}")["hml"].spec.options["alpha"] == 0.01
+    assert config.load(["seeds=2", f"config={file}"]).experiments[0].seeds == 2
+    file.write_text("search: {trails: 3}")
+    with pytest.raises(Refusal, match=r"search\.trials"):
+        config.load([f"config={file}"])
+
+
+@pytest.mark.parametrize("path", ["/d/é/α", "1e3", "two words", "${oc.env:HOME}", "a=b,c[0]"])  # noqa: RUF001
+def test_paths_stay_as_typed(path):
+    assert config.load([f"out={path}"]).running.out == path
+
+
+def test_a_rate_that_the_user_sets_is_no_longer_searched():
+    found = learners("learner.all.beta5=0.02", "learner.hml.test_steps=3")
+    for name in ("osml", "ftml", "nt", "ft"):
+        assert found[name].spec.options["beta5"] == 0.02
+        assert "beta5" not in found[name].space
+    assert all("test_steps" not in entry for entry in found["hml"].spec.test_grid)
+
+
+def test_spaces_can_be_moved_listed_added_and_dropped():
+    changes = "beta1.high=0.5 beta2.values=[1,2] margin.values=[0,0.1] beta3=null"
+    space = learners(*(f"learner.osml.space.{each}" for each in changes.split()))["osml"].space
+    assert (space["beta1"].low, space["beta1"].high) == (1e-4, 0.5)
+    assert (space["beta2"].values, space["beta2"].low) == ([1.0, 2.0], None)
+    assert space["margin"].values == [0.0, 0.1]
+    assert "beta3" not in space
+
+
+def test_a_variant_inherits_its_parent_but_stays_the_variant():
+    found = learners(
+        "experiment=omniglot",
+        "learners=[maml,fomaml]",
+        "learner.maml.alpha=0.123",
+        "learner.all.second_order=true",
+    )
+    assert found["fomaml"].spec.options == found["maml"].spec.options | {"second_order": False}
+
+
+def test_a_large_form_brings_the_learner_that_sizes_it():
+    assert list(learners("learners=[nt_large]")) == ["osml", "nt_large"]
+
+
+def test_documented_overrides_survive_an_unquoted_shell(tmp_path):
+    typed = ["learners=[osml,nt]", "learner.osml.space.beta1.values=[0.1,0.2]", "search.trials=2"]
+    echoed = subprocess.check_output(["bash", "-c", f"echo {' '.join(typed)}"], cwd=tmp_path)
+    assert shlex.split(echoed.decode()) == typed
+    assert learners(*typed)["osml"].space["beta1"].values == [0.1, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("address", "shown"),
+    [
+        ("https://me:se@cr/et@host:5/x?token=t", "https://host:5/x"),
+        ("postgresql://me:pw@host/db", "postgresql://host/db"),
+        ("sqlite:////home/a@b/mlflow.db", "sqlite:////home/a@b/mlflow.db"),
+    ],
+)
+def test_credentials_are_never_kept(address, shown):
+    assert without_credentials(address) == shown
+    assert config.load([f"tracking_uri={address}"]).overrides == [f"tracking_uri={shown}"]

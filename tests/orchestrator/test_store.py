@@ -1,0 +1,95 @@
+import errno
+import json
+import os
+
+import pytest
+import torch
+from toy_problems import drive, toy_plan
+
+from metatrail.orchestrator import preflight, provenance
+from metatrail.orchestrator.errors import Refusal, SweepError
+from metatrail.orchestrator.packing import pack, unpack
+from metatrail.orchestrator.store import Store
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_state_comes_back_whole_and_in_order():
+    shared = torch.arange(6.0).view(2, 3)
+    state = {"z": [shared, shared.T, {}], "a": {"n": 3, "x": 0.1, "none": None}, "z/0": shared + 1}
+    back = unpack(pack(state), "cpu")
+    assert list(back) == list(state)
+    assert back.pop("a") == state.pop("a")
+    torch.testing.assert_close(back, state)
+
+
+def test_a_state_that_would_come_back_changed_is_refused():
+    with pytest.raises(TypeError, match="state/pair is a tuple"):
+        pack({"pair": (1, 2)})
+
+
+def test_a_second_driver_is_refused(tmp_path):
+    with Store(tmp_path).locked():
+        assert Store(tmp_path).is_locked()
+        with pytest.raises(Refusal, match="Another metatrail"), Store(tmp_path).locked():
+            pass
+    assert not Store(tmp_path).is_locked()
+
+
+def test_a_newer_format_is_refused_untouched(tmp_path):
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 99, "unheard": "of"}))
+    before = contents(tmp_path)
+    with pytest.raises(Refusal, match="format 99"):
+        preflight.check_folder(Store(tmp_path))
+    assert contents(tmp_path) == before
+
+
+def test_a_users_own_files_are_not_written_over(tmp_path):
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.raises(Refusal, match=r"summary\.csv would be written over"):
+        preflight.check_folder(Store(tmp_path))
+
+
+@pytest.mark.parametrize("writes_that_fit", [0, 1])
+def test_a_full_disk_leaves_the_last_checkpoint_loadable(tmp_path, monkeypatch, writes_that_fit):
+    settings = ("search.trials=1", "seeds=1", "checkpoint_seconds=0")
+    plan, data = toy_plan(tmp_path, ["ft"], *settings)
+    (trial_id,) = drive(plan, data, stop_after=2)
+    plan, _ = toy_plan(tmp_path, ["ft"], *settings)
+    room = iter(range(1 + writes_that_fit))  # the first write marks the trial as running
+
+    def fsync(file):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(SweepError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        drive(plan, data)
+    store = Store(tmp_path)
+    assert (
+        json.loads(unpack(store.checkpoint(store.trial(trial_id)), "cpu")["progress"])["step"] == 2
+    )
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_the_code_hash_follows_what_can_change_a_result(monkeypatch):
+    def hash_with(module, edit):
+        def source_of(name):
+            return edit(real(name)) if name == f"metatrail.{module}" else real(name)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(provenance, "source_of", source_of)
+            return provenance.code_hash("metatrail.algorithms.episodic.proto_maml.ProtoMAML")
+
+    def real_change(text):
+        return text + "\nLIMIT = 1"
+
+    real = provenance.source_of
+    original = hash_with("", str)
+    for module in ("algorithms.episodic.protonet", "algorithms.blocks", "datasets.episodes"):
+        assert hash_with(module, real_change) != original
+        assert hash_with(module, lambda text: f'"""Reworded."""\n{text}\n# A remark.') == original
+    for module in ("algorithms.episodic.hml", "orchestrator.display"):
+        assert hash_with(module, real_change) == original
