@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -190,7 +191,7 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
             f"{path / 'model.safetensors'} is damaged. Run its sweep again to restore it."
         )
     source, target = None, card.spec.learner.target
-    if ":" in target or not target.startswith("metatrail.algorithms."):
+    if not re.fullmatch(r"metatrail\.algorithms\.(online|episodic)\.\w+\.[A-Z]\w*", target):
         if not trust_code:
             raise Refusal(
                 f"This model runs the code in {path / 'learner.py'}. If you trust it, add "

@@ -1,0 +1,166 @@
+"""Exported models: the same answers as the run, on files, in a process without Ray."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from toy_problems import FEW_SHOT, ONLINE, drive, stream_data, toy_plan, toy_survey
+
+from metatrail.algorithms.core import Key, Task
+from metatrail.datasets.specs import DataError
+from metatrail.orchestrator import api
+from metatrail.orchestrator.assembly import build_learner, build_network
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.export import exported
+from metatrail.orchestrator.model import BUFFERED_IMAGES, packed
+from metatrail.orchestrator.packing import pack
+from metatrail.orchestrator.trial import restore
+
+
+def export(folder, name, *overrides, data=None):
+    plan, data = toy_plan(folder, [name], "search.trials=1", "seeds=1", *overrides, data=data)
+    drive(plan, data)
+    study = plan.studies[-1]
+    model = exported(study, study.finals[0], toy_survey(study.experiment, data), data)
+    model.save(folder / "model")
+    return folder / "model", study
+
+
+def write_classes(folder, counts, first=0):
+    """Class folders of plainly different patterns, and one more image of each to predict."""
+    images, queries = stream_data(noise=0.03).inputs, []
+    for n, (label, count) in enumerate(counts.items(), first):
+        (folder / label).mkdir(parents=True)
+        for m in range(count):
+            Image.fromarray(images[20 * n + m]).save(folder / label / f"{m}.png")
+        queries.append(folder.parent / f"{folder.name}-query{n}.png")
+        Image.fromarray(images[20 * n + 19]).save(queries[-1])
+    return folder, queries
+
+
+@pytest.fixture(scope="module")
+def hml(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("hml"), "hml")
+
+
+def test_a_model_gives_the_logits_of_its_run(hml, tmp_path):
+    folder, study = hml
+    support, queries = write_classes(tmp_path / "support", {"a": 2, "b": 2, "c": 2})
+    entry, images = study.finals[0], torch.from_numpy(stream_data(noise=0.03).inputs)
+    state, progress = restore(study.ledger.store.checkpoint(entry.trial), "cpu")
+    chosen = next(r.chosen for r in progress.results if (r.variant, r.setting) == ("", "3w1s"))
+    spec = entry.spec.model_copy(deep=True)
+    spec.learner.options |= chosen
+    task = Task(images, np.array([0, 1, 20, 21, 40, 41]), np.arange(6) // 2, 3)
+    predict = build_learner(spec, build_network(spec, "cpu")).adapt(
+        state, task.take(np.arange(6)), Key(())
+    )
+    expected = predict(images[None, [19, 39, 59]] / 255)[0]
+    torch.testing.assert_close(api.load(folder).adapt(support).logits(queries), expected)
+
+
+def test_predict_prints_csv_without_ray_and_keeps_labels_as_text(hml, tmp_path):
+    labels = ["=1+1", "007", 'Ünï, "cøde"']
+    support, queries = write_classes(tmp_path / "support", dict.fromkeys(labels, 2))
+    blocked = "import sys; sys.modules.update(ray=None, mlflow=None, hydra=None)"
+    program = f"{blocked}; from metatrail.orchestrator.cli import main; main()"
+    command = [sys.executable, "-c", program, "predict", hml[0], "--support", support, *queries]
+    header, *rows = csv.reader(io.StringIO(subprocess.check_output(command, text=True)))
+    assert header == ["path", "label", "probability"]
+    assert [row[:2] for row in rows] == [
+        [str(path), label] for path, label in zip(queries, ["'=1+1", *labels[1:]], strict=True)
+    ]
+    assert all(1 / 3 < float(row[2]) <= 1 for row in rows)
+
+
+def test_a_large_class_does_not_swallow_the_small_ones(hml, tmp_path):
+    support, queries = write_classes(tmp_path / "support", {"a": 18, "b": 1, "c": 2})
+    found = api.load(hml[0]).adapt(support).predict(queries)
+    assert [each.label for each in found] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("name", [name for name in ONLINE + FEW_SHOT if "_large" not in name])
+def test_every_model_adapts_to_fewer_or_more_classes_than_it_trained_on(name, tmp_path):
+    longer = ["learner.all.beta5=0.03", "training.finetune_steps=20", "data.tasks=3"]
+    model = api.load(export(tmp_path, name, *(longer if name in ONLINE else []))[0])
+    before = pack(model.state)
+    for labels in ("ab", "abcde"):
+        support, queries = write_classes(tmp_path / labels, dict.fromkeys(labels, 3))
+        assert "".join(each.label for each in model.adapt(support).predict(queries)) == labels
+    assert pack(model.state) == before
+
+
+def test_an_online_model_learns_one_more_task_and_is_saved(tmp_path):
+    model = api.load(export(tmp_path, "osml")[0])
+    support, queries = write_classes(tmp_path / "new", {"x": 4, "y": 4})
+    learned = model.learn(support)
+    learned.save(tmp_path / "next")
+    again = api.load(tmp_path / "next")
+    assert (len(model.state["pathways"]), len(again.state["pathways"])) == (5, 6)
+    assert torch.equal(*(each.adapt(support).logits(queries) for each in (learned, again)))
+    with pytest.raises(Refusal, match="up to 3 classes"):
+        model.learn(write_classes(tmp_path / "wide", dict.fromkeys("abcd", 2))[0])
+
+
+def test_a_shared_head_answers_for_labels_that_it_knows(tmp_path):
+    settings = ["learner.all.beta3=0.02", "learner.all.meta_steps=8", "learner.all.beta5=1e-9"]
+    model = api.load(export(tmp_path, "ftml", *settings, data=stream_data(shared_labels=True))[0])
+    support, queries = write_classes(tmp_path / "known", {"1": 4, "2": 4}, first=1)
+    assert [each.label for each in model.adapt(support).predict(queries)] == ["1", "2"]
+    with pytest.raises(Refusal, match="share the labels 0, 1, 2"):
+        model.learn(support)
+
+
+def test_a_packed_task_is_bounded_and_keeps_its_small_classes():
+    labels = np.array([0] * 900 + [1] * 3)
+    task = packed(Task(torch.arange(903), np.arange(903), labels, 2), with_images=True)
+    assert np.bincount(task.labels).tolist() == [BUFFERED_IMAGES - 3, 3]
+    assert task.pool[task.labels == 1].tolist() == [900, 901, 902]
+
+
+def test_mlflow_loads_a_model(hml, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow.pyfunc
+    import pandas as pd
+
+    support, queries = write_classes(tmp_path / "support", {"a": 1, "b": 1})
+    paths = [support / "a/0.png", support / "b/0.png", *queries]
+    table = pd.DataFrame({"path": list(map(str, paths)), "label": ["a", "b", None, None]})
+    assert list(mlflow.pyfunc.load_model(str(hml[0])).predict(table)["label"]) == ["a", "b"]
+
+
+def test_bad_models_and_support_sets_are_refused(hml, tmp_path):
+    model = api.load(hml[0])
+    support, _ = write_classes(tmp_path / "one", {"a": 2})
+    with pytest.raises(DataError, match="2 or more classes"):
+        model.adapt(support)
+    with pytest.raises(DataError, match=r"nothing\.png does not exist"):
+        model.adapt(write_classes(tmp_path / "two", {"a": 1, "b": 1})[0]).predict("nothing.png")
+    with pytest.raises(Refusal, match="holds no model"):
+        api.load(tmp_path)
+    model.save(tmp_path / "cut")
+    (tmp_path / "cut/model.safetensors").write_bytes(b"half")
+    with pytest.raises(Refusal, match="damaged"):
+        api.load(tmp_path / "cut")
+    (tmp_path / "cut/model.json").write_text('{"format": 99}')
+    with pytest.raises(Refusal, match="format 99"):
+        api.load(tmp_path / "cut")
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["os.system", "metatrail.algorithms.core:hashlib", "metatrail.algorithms.core.np.load"],
+)
+def test_a_model_cannot_name_other_code_to_run(hml, tmp_path, target):
+    api.load(hml[0]).save(tmp_path)
+    card = json.loads((tmp_path / "model.json").read_text())
+    card["spec"]["learner"]["target"] = target
+    (tmp_path / "model.json").write_text(json.dumps(card))
+    with pytest.raises(Refusal, match="trust-code"):
+        api.load(tmp_path)

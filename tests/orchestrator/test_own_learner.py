@@ -1,0 +1,61 @@
+"""The learner that the manual shows, run from the manual's own text."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from toy_problems import drive, toy_plan, toy_survey
+
+from metatrail.algorithms.core import Batch
+from metatrail.orchestrator import api, config
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.export import exported
+
+MANUAL = Path(__file__).parents[2] / "docs" / "own-learner.md"
+REPTILE = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "reptile.py").write_text(REPTILE)
+    return tmp_path / "reptile.py"
+
+
+def test_it_is_searched_resumed_and_exported_and_it_learns(file, tmp_path):
+    settings = ["search.trials=3", "seeds=1", "training.steps=64", "training.meta_batch=4"]
+    settings += ["data.test_ways=[5]", "training.validation_episodes=30"]
+    plan, data = toy_plan(tmp_path / "out", [str(file)], *settings)
+    drive(plan, data, stop_after=2)
+    plan, data = toy_plan(tmp_path / "out", [str(file)], *settings)
+    drive(plan, data)
+    (study,) = plan.studies
+    assert len(study.study.search) == 3
+    assert str(tmp_path) not in study.spec.model_dump_json()
+    curve = study.finals[0].progress.curve
+    assert curve[-1].score > curve[0].score + 5
+
+    exported(study, study.finals[0], toy_survey(study.experiment, data), data).save(tmp_path / "m")
+    file.unlink()
+    with pytest.raises(Refusal, match="--trust-code"):
+        api.load(tmp_path / "m")
+    images = torch.from_numpy(data.inputs[None, :32:8]) / 255
+    predict = api.load(tmp_path / "m", trust_code=True).fit(Batch(images, torch.eye(4)[None]))
+    assert predict(images).argmax(-1).tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "says"),
+    [
+        ('"epsilon": {"low"', '"epsilom": {"low"', "Did you mean epsilon?"),
+        ('["epsilon"]', '["beta"]', "has no option beta"),
+        ("def adapt(", "def predict(", "with init, learn and adapt"),
+        ("alpha: Rate = 0.3", "alpha: Rate", "give alpha a default"),
+        ("import torch", "import torhc", "No module named 'torhc'"),
+    ],
+)
+def test_mistakes_in_the_file_are_named(file, old, new, says):
+    file.write_text(REPTILE.replace(old, new))
+    with pytest.raises(Refusal) as refusal:
+        config.load(["experiment=omniglot", f"learners=[{file}]"])
+    assert says in str(refusal.value)
