@@ -137,7 +137,7 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
             f"Frozen features of the pretrained {Path(spec.backbone).name}, which may have seen "
             "these classes."
         )
-    elif size != listing.size and spec.source != "folder":
+    elif size < listing.size or (size > listing.size and spec.source != "folder"):
         change = "shrunk" if size < listing.size else "enlarged"
         notes.append(f"Images are {change} to {size} pixels from the usual {listing.size}.")
     jobs, rows = _placed(listing.classes)
