@@ -22,46 +22,54 @@ def sqlite_uri(path: Path) -> str:
     return URL.create("sqlite", database=str(path)).render_as_string()
 
 
-def is_sound(path: Path) -> bool:
-    """Raises for a database that is only locked or unreadable, so that it is not replaced."""
-    if not path.is_file():
-        return False
-    try:
-        with closing(sqlite3.connect(path)) as database:
-            version = database.execute("SELECT * FROM alembic_version").fetchall()
-            return bool(version) and database.execute("PRAGMA quick_check").fetchone() == ("ok",)
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode & 0xFF in DAMAGED:
-            return False
-        raise
+def prepare(store: Store, version: str, migrate: Callable[[Path], object]) -> None:
+    """Replace a database that is missing, damaged or of another schema, whole or not at all.
 
-
-def start_afresh(store: Store, version: str, migrate: Callable[[Path], object]) -> None:
-    """Put an empty database in place, whole or not at all. An old one goes to `replaced/`."""
+    The old one goes to `replaced/`. `migrate` makes an empty one for this `version` of MLflow.
+    """
     path = store.folder / FILE
+    empty, schema = _empty_database(version, migrate)
+    if _schema_if_sound(path) == schema:
+        return
     if path.exists():
         (store.folder / "replaced").mkdir(exist_ok=True)
         path.rename(store.folder / "replaced" / f"mlflow-{now_ms()}.db")
     for leftover in ("journal", "wal", "shm"):  # SQLite would play these into the new file
         path.with_name(f"{FILE}-{leftover}").unlink(missing_ok=True)
-    store.write(FILE, _empty_database(version, migrate))
+    store.write(FILE, empty)
 
 
-def _empty_database(version: str, migrate: Callable[[Path], object]) -> bytes:
+def _schema_if_sound(path: Path) -> str:
+    """Raises for a database that is only locked or unreadable, so that it is not replaced."""
+    if not path.is_file():
+        return ""
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            revision = database.execute("SELECT version_num FROM alembic_version").fetchone()
+            sound = revision and database.execute("PRAGMA quick_check").fetchone() == ("ok",)
+            return str(revision[0]) if sound else ""
+    except sqlite3.DatabaseError as error:
+        if error.sqlite_errorcode & 0xFF in DAMAGED:
+            return ""
+        raise
+
+
+def _empty_database(version: str, migrate: Callable[[Path], object]) -> tuple[bytes, str]:
     """MLflow's migrations take a second, so their result is kept for each of its versions."""
     kept = CACHE / f"empty-mlflow-{version}.db"
     with suppress(OSError, sqlite3.Error):
-        if is_sound(kept):
-            return kept.read_bytes()
+        if schema := _schema_if_sound(kept):
+            return kept.read_bytes(), schema
     with tempfile.TemporaryDirectory() as folder:
-        migrate(Path(folder, FILE))
-        content = Path(folder, FILE).read_bytes()
+        made = Path(folder, FILE)
+        migrate(made)
+        content, schema = made.read_bytes(), _schema_if_sound(made)
     with suppress(OSError):  # without a cache, it only takes longer
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = kept.with_suffix(f".{os.getpid()}")  # other sweeps may be doing the same
         partial.write_bytes(content)
         partial.replace(kept)
-    return content
+    return content, schema
 
 
 def relocate(path: Path, sweep_tag: str) -> None:

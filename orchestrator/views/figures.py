@@ -115,14 +115,12 @@ def against_compute(comparison: Comparison) -> list[Chart]:
 
 
 def growth(trial: Trial) -> Chart:
-    series = [
-        Series(
-            f"layer {layer + 1}",
-            colour(layer),
-            _numbered(len(set(used[: n + 1])) for n in range(len(used))),
-        )
-        for layer, used in enumerate(zip(*trial.progress.pathways, strict=True))
-    ]
+    layers = list(zip(*trial.progress.pathways, strict=True))
+    series = []
+    for layer, used in enumerate(layers):
+        apart = 0.03 * (layer - (len(layers) - 1) / 2)  # or equal counts would hide each other
+        counts = (len(set(used[: n + 1])) + apart for n in range(len(used)))
+        series.append(Series(f"layer {layer + 1}", colour(layer), _numbered(counts)))
     blocks = Axis("blocks", whole=True, include=[1, 2])
     return Chart("Growth of the graph", TASK, blocks, series, "Under the first seed.")
 
@@ -153,7 +151,9 @@ def score_by_rate(study: Study, trials: dict[str, Trial]) -> list[Chart]:
             Series("winner", colour(1), marks(winners), "rings"),
             Series("diverged or failed", colour(3), crosses, "crosses"),
         ]
-        note = f"The winner lies at the {at_edge[name]} edge: widen it." if name in at_edge else ""
+        note = (
+            f"The winner lies at the {at_edge[name]} edge of the range." if name in at_edge else ""
+        )
         title = f"{study.learner}: {name}, at step {step}"
         return Chart(title, x, _validation_axis(regression), series, note, SMALL, legend=False)
 

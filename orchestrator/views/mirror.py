@@ -5,17 +5,16 @@ repeats nothing: a run is created together with the tags that identify it, and e
 difference between what the run holds and what it should.
 """
 
-import hashlib
 import math
+import os
 import secrets
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlflow
 from mlflow.entities import Metric, Param, RunTag, ViewType
-from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from sqlalchemy import Engine
@@ -64,6 +63,7 @@ class Mirror:
             address.experiment_id = self.experiment_id
             address.save(store)
         self.held: dict[str, Held] = {}
+        self.unsent: dict[str, Exception] = {}  # why a run's artifacts are missing
         self._list_runs()
 
     def close(self) -> None:
@@ -74,8 +74,6 @@ class Mirror:
         """`retract` blanks totals that the run no longer has, since a metric cannot be deleted."""
         tags = run.tags | ({PARENT: self.held[parent].id} if parent else {})
         held = self._held_for(run, tags)
-        if version := self._send_files(run, held):
-            tags[FILES] = version
         tags = {name: "" for name in held.tags if name.startswith("winner.")} | tags
         new_tags = {name: text for name, text in tags.items() if text != held.tags.get(name, "")}
         new_params = {name: text for name, text in run.params.items() if name not in held.params}
@@ -90,6 +88,11 @@ class Mirror:
         held.params |= new_params
         held.metrics |= {metric.key: metric.value for metric in metrics}
         self._set_status(held, run.status, run.end_ms)
+        try:
+            self._send_files(run, held)
+            self.unsent.pop(run.key, None)
+        except Exception as error:  # a server's artifact store can fail alone; the rest goes on
+            self.unsent[run.key] = error
 
     def kill_running(self) -> None:
         for held in self.held.values():
@@ -105,22 +108,20 @@ class Mirror:
             self.held[run.key] = Held.of(made)
         return self.held[run.key]
 
-    def _send_files(self, run: Run, held: Held) -> str:
-        """Returns the version that the run's artifacts now have."""
-        if not run.files:
-            return ""
-        version = hashlib.sha256(str([files.version for files in run.files]).encode()).hexdigest()
+    def _send_files(self, run: Run, held: Held) -> None:
         lost = self.local and not (self.store.folder / database.ARTIFACTS / held.id).exists()
-        if lost or version != held.tags.get(FILES):
-            with tempfile.TemporaryDirectory() as folder:
-                for files in run.files:
+        for files in run.files:
+            tag = f"{FILES}.{files.name}"
+            if lost or files.version != held.tags.get(tag):
+                # The client would remember where a run's artifacts lay before the folder moved.
+                repository = get_artifact_repository(held.artifact_uri, tracking_uri=self.uri)
+                with tempfile.TemporaryDirectory() as folder:
                     for name, content in files.make().items():
                         Path(folder, name).parent.mkdir(exist_ok=True)
                         Path(folder, name).write_bytes(content)
-                # The client would remember where a run's artifacts lay before the folder moved.
-                repository = get_artifact_repository(held.artifact_uri, tracking_uri=self.uri)
-                repository.log_artifacts(folder)
-        return version
+                    repository.log_artifacts(folder)
+                self.client.set_tag(held.id, tag, files.version, synchronous=True)
+                held.tags[tag] = files.version
 
     def _set_status(self, held: Held, status: str, end_ms: int | None = None) -> None:
         if status == held.status:
@@ -172,13 +173,23 @@ class Mirror:
             engine.dispose()
             return engine
 
-        if database.is_sound(path):
-            database.relocate(path, SWEEP)
-            with suppress(MlflowException):  # its schema is that of another version of MLflow
-                return opened(path)
-        database.start_afresh(self.store, mlflow.__version__, opened)
+        database.prepare(self.store, mlflow.__version__, opened)
         database.relocate(path, SWEEP)
         return opened(path)
+
+
+def web_app(backend_uri: str, artifacts: Path) -> Any:
+    """MLflow's UI, to serve from this process.
+
+    `mlflow ui` would import MLflow twice more, in processes that outlive a killed parent. These
+    variables are how it configures the last of them.
+    """
+    os.environ["_MLFLOW_SERVER_FILE_STORE"] = backend_uri
+    os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = artifacts.as_uri()
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    from mlflow.server.fastapi_app import app
+
+    return app
 
 
 def _new_points(run: Run, held: Held) -> list[Metric]:
@@ -187,7 +198,7 @@ def _new_points(run: Run, held: Held) -> list[Metric]:
         Metric(as_key(name), value, point.time_ms, point.step)
         for point in run.curve
         if point.step > held.metrics.get(STEP, 0)
-        for name, value in [*point.metrics.items(), ("score", point.score), (STEP, point.step)]
+        for name, value in (point.metrics | {"score": point.score, STEP: point.step}).items()
     ]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -36,6 +37,7 @@ class Role(NamedTuple):
 class Files(NamedTuple):
     """Artifacts. They are made only if the run does not already have this version."""
 
+    name: str
     version: str
     make: Callable[[], dict[str, bytes]]
 
@@ -170,10 +172,11 @@ def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) 
 
 def exported_models(store: Store) -> dict[str, Path]:
     """The folder of each exported model, by the id of its trial."""
-    return {
-        json.loads(path.read_bytes())["trial"]: path.parent
-        for path in store.folder.glob("models/**/model.json")
-    }
+    found = {}
+    for path in store.folder.glob("models/[!.]*/model.json"):
+        with suppress(ValueError, KeyError, TypeError):  # then it is no model of ours
+            found[json.loads(path.read_bytes())["trial"]] = path.parent
+    return found
 
 
 def graph_files(trial: Trial) -> list[Files]:
@@ -187,7 +190,7 @@ def graph_files(trial: Trial) -> list[Files]:
             "block_graph.json": graph_json(progress).encode(),
         }
 
-    return [Files(f"{trial.id} {trial.created_ms} {progress.step}", make)]
+    return [Files("graph", f"{trial.id} {trial.created_ms} {progress.step}", make)]
 
 
 def copies(paths: Iterable[Path], folder: str) -> Files:
@@ -196,7 +199,9 @@ def copies(paths: Iterable[Path], folder: str) -> Files:
     for path in present:
         digest.update(path.name.encode() + path.read_bytes())
     return Files(
-        digest.hexdigest(), lambda: {str(Path(folder, p.name)): p.read_bytes() for p in present}
+        folder or "report",
+        digest.hexdigest(),
+        lambda: {str(Path(folder, p.name)): p.read_bytes() for p in present},
     )
 
 

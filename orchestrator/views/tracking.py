@@ -130,8 +130,9 @@ class Tracker:
         mirror = self._mirror
         models = {} if live else runs.exported_models(self.store)
         if not live:  # also those whose last change came without a word
-            held = {key for key, run in mirror.held.items() if run.status != "RUNNING"}
-            changed |= {i: None for i in self.store.trial_ids() if i in models or i not in held}
+            ended = {key for key, run in mirror.held.items() if run.status != "RUNNING"}
+            settled = ended - {*models, *mirror.unsent}
+            changed |= {i: None for i in self.store.trial_ids() if i not in settled}
         if sweep_changed or not live:
             changed |= dict.fromkeys(self._put_sweep(mirror, live))
         for trial_id in changed:
@@ -152,6 +153,8 @@ class Tracker:
             self._progressed_at = time.monotonic()
         if not live:
             mirror.kill_running()
+            if mirror.unsent:
+                raise next(iter(mirror.unsent.values()))
 
     def _put_sweep(self, mirror: "Mirror", live: bool) -> list[str]:
         """Update the learners' runs, and return the trials whose role has changed."""
