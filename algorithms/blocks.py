@@ -46,15 +46,23 @@ def first_maps(images: Tensor, own_statistics: bool) -> Tensor | Patches:
     padded = functional.pad(images.permute(0, 4, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
     windows = padded.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 5, 6, 4)
     columns = images.new_empty(tasks, 9 * channels + 1, height * width * n)
-    pixels = columns[:, :-1]
-    pixels.view(windows.shape).copy_(windows)
     columns[:, -1] = 1
+    pixels, shape = columns[:, :-1].view(windows.shape), (tasks, height, width, n)
     if not own_statistics:
-        return Patches(columns.mT, (tasks, height, width, n), None, None)
-    mean = pixels.mean(2, keepdim=True)
-    pixels -= mean
-    covariance = columns.bmm(columns.mT)[:, :-1, :-1] / columns.shape[2]
-    return Patches(columns.mT, (tasks, height, width, n), mean.mT, covariance)
+        pixels.copy_(windows)
+        return Patches(columns.mT, shape, None, None)
+    mean = windows.flatten(5).mean((4, 5))
+    torch.sub(windows, mean[..., None, None, None], out=pixels)
+    covariance = _gram(columns)[:, :-1, :-1] / columns.shape[2]
+    return Patches(columns.mT, shape, mean.reshape(tasks, 1, -1), covariance)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.mT`, which is symmetric, in blocks of a width that suits the CPU's kernels."""
+    if rows.shape[1] <= 16:
+        return rows.bmm(rows.mT)
+    left = rows.bmm(rows[:, :16].mT)
+    return torch.cat([left, torch.cat([left[:, 16:].mT, _gram(rows[:, 16:])], 1)], 2)
 
 
 def conv_block(

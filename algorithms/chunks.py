@@ -1,5 +1,6 @@
 """Cutting work along the task axis, into pieces that fit the cache or the card."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -8,19 +9,20 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 Tree = TypeVar("Tree")
 
-CPU_POSITIONS = 2**16  # pixels, or vectors, in one piece
+CPU_POSITIONS = 2**17  # pixels, or vectors, in one piece
 GPU_POSITIONS = 2**22
 
 
-def piece_size(count: int, *inputs: Tensor) -> int:
+def piece_size(count: int, *inputs: Tensor, weights: int = 0) -> int:
     """How many of `count` equal parts of some network inputs to take at once.
 
-    This depends on shapes alone, so the rounding of a sum over pieces does too.
+    This depends on shapes alone, so the rounding of a sum over pieces does too. Each piece goes
+    through all the shared `weights`, so millions of those call for larger pieces.
     """
     positions = sum(part.shape[:-1].numel() for part in inputs)
     limit = CPU_POSITIONS if all(part.is_cpu for part in inputs) else GPU_POSITIONS
-    pieces = -(-count // max(1, limit * count // max(1, positions)))
-    return max(1, -(-count // max(1, pieces)))
+    fitting = max(1, count * max(limit, weights // 32) // max(1, positions))
+    return math.ceil(count / math.ceil(count / fitting))  # as even as their number allows
 
 
 def pieces(tree: Tree, tasks: int, size: int) -> list[Tree]:

@@ -6,17 +6,18 @@ long row, so that mixing positions and pooling are vector operations whatever th
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from metatrail.algorithms.multilinear import Bilinear, Linear, product
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 
 POINTS = (0, 1, -1, 0.5, -0.5, 2)  # in pairs for sparse transforms, near 1 for small errors
 TILES = (2, 3, 4, 5)  # sides; a tile of 5 has a relative error of 2e-6 in float32
@@ -46,10 +47,10 @@ def by_offset(weight: Tensor) -> Tensor:
 
 
 def laid_out(weight: Tensor) -> Tensor:
-    """A new view of any weight; of kernels, in memory that `by_offset` need not copy."""
-    if weight.dim() == 5 and weight.is_cpu:
-        return by_offset(weight).contiguous().permute(0, 4, 3, 1, 2)
-    return weight.view_as(weight)
+    """Kernels in memory that `by_offset` need not copy; any other weight as it is."""
+    if weight.dim() < 4 or not weight.is_cpu:
+        return weight
+    return weight.movedim((-4, -3), (-1, -2)).contiguous().movedim((-1, -2), (-4, -3))
 
 
 def grouped(shape: tuple[int, ...], filters: int) -> Convolution:
@@ -61,14 +62,14 @@ def grouped(shape: tuple[int, ...], filters: int) -> Convolution:
         return maps.permute(3, 0, 4, 1, 2).flatten(1, 2).contiguous()
 
     def to_maps(images: Tensor) -> Tensor:
-        return images.unflatten(1, (tasks, -1)).permute(1, 3, 4, 0, 2).contiguous()
+        return torch.unflatten(images, 1, (tasks, -1)).permute(1, 3, 4, 0, 2).contiguous()
 
     return Convolution(
         Linear(to_images, to_maps),
         Linear(lambda w: w.flatten(0, 1).contiguous(), lambda w: w.unflatten(0, (tasks, -1))),
         Bilinear(
-            lambda w, y: torch.nn.grad.conv2d_input(images, w, y, padding=1, groups=tasks),
-            lambda x, y: torch.nn.grad.conv2d_weight(x, kernels, y, padding=1, groups=tasks),
+            lambda w, y: conv2d_input(images, w, y, padding=1, groups=tasks),
+            lambda x, y: conv2d_weight(x, kernels, y, padding=1, groups=tasks),
             lambda x, w: functional.conv2d(x, w, padding=1, groups=tasks),
         ),
         Linear(to_maps, to_images),

@@ -55,14 +55,11 @@ class Step(NamedTuple):
     kept: Weights
 
 
-def differentiate(losses: Tensor, weights: Weights, **options: bool) -> Weights:
+def differentiate(losses: Tensor, weights: Weights, **options: Any) -> Weights:
     """Gradients of the summed per-task losses; zero for a weight that they do not use."""
     meter.gradients += len(losses)
     found = torch.autograd.grad(
-        losses.sum(),
-        list(weights.values()),
-        materialize_grads=True,
-        **options,  # type: ignore[arg-type]
+        losses.sum(), [*weights.values()], materialize_grads=True, **options
     )
     return dict(zip(weights, found, strict=True))
 
@@ -90,9 +87,11 @@ def inner_loop(
     adapted = []
     for own, batch, rates, held in pieces((weights, support, rate, fixed), tasks, size):
         loss = network.loss_on(batch)
-        # As new views, weights that were computed from one another get partial derivatives.
         own = {name: laid_out(value) for name, value in own.items()}
-        held = held if second_order else _detached(held)
+        if second_order:  # as views, weights computed from one another get partial derivatives
+            own = {name: value.view_as(value) for name, value in own.items()}
+        else:
+            held = _detached(held)
         for _ in range(steps):
             at = {
                 name: x if second_order and x.requires_grad else x.detach().requires_grad_()
@@ -115,7 +114,8 @@ def gradient(
     leaves = tree_leaves(inputs, is_leaf=lambda node: isinstance(node, Batch))
     batches = [leaf.inputs for leaf in leaves if isinstance(leaf, Batch)]
     tasks = len((batches or [leaf for leaf in leaves if isinstance(leaf, Tensor)])[0])
-    size, counted = piece_size(tasks, *batches), meter.gradients
+    size = piece_size(tasks, *batches, weights=sum(value.numel() for value in weights.values()))
+    counted = meter.gradients
     while True:
         try:
             return _gradient_in_pieces(objective, weights, pieces(inputs, tasks, size), tasks, size)
@@ -129,12 +129,10 @@ def gradient(
 def _gradient_in_pieces(
     objective: Objective, weights: Weights, parts: list[tuple[Any, ...]], tasks: int, size: int
 ) -> tuple[Tensor, Weights, Weights]:
-    shared = {name: laid_out(value.detach()[None]) for name, value in weights.items()}
+    shared = {name: laid_out(value.detach()) for name, value in weights.items()}
 
     def of_piece(inputs: tuple[Any, ...], count: int) -> tuple[Weights, tuple[Tensor, Weights]]:
-        leaves = {
-            name: x.expand(count, *x.shape[1:]).requires_grad_() for name, x in shared.items()
-        }
+        leaves = {name: x.expand(count, *x.shape).requires_grad_() for name, x in shared.items()}
         losses = objective(leaves, *inputs)
         main, own, kept = losses if isinstance(losses, Losses) else Losses(losses)
         slopes: Weights = {}

@@ -173,7 +173,7 @@ class Network:
         return maps.movedim(-2, 1).flatten(2), used
 
     def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
-        blocks = maps.unflatten(-1, (-1, self.width))
+        blocks = torch.unflatten(maps, -1, (-1, self.width))
         if logits is None:
             return blocks.mean(-2)
         shares = logits.softmax(-1).view(len(maps), *[1] * (maps.dim() - 2), -1, 1)

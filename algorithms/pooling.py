@@ -26,7 +26,7 @@ class Winners(NamedTuple):
     def spread(self, pooled: Tensor, like: Tensor | None = None) -> Tensor:
         """The transpose of `pick`. Of `like`, only the shape and layout are read."""
         like = pooled.new_empty(self.shape) if like is None else like
-        planes = torch.ops.aten.max_pool2d_with_indices_backward.default(
+        planes: Tensor = torch.ops.aten.max_pool2d_with_indices_backward.default(
             _planes(pooled), _planes(like), (2, 2), (2, 2), (0, 0), (1, 1), False, self.places
         )
         return planes.permute(0, 2, 3, 1).view(self.shape)

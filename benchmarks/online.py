@@ -17,13 +17,16 @@ KEY, WAYS, SHAPE = Key((0,)), 10, (28, 28, 3)
 
 
 def osml_task(device: str) -> list[Row]:
-    """Search, meta-updates, fine-tune and 100 predictions, on a graph of 2, 2, 2 and 1 blocks."""
+    """Search, meta-updates, fine-tune and 100 predictions, on a graph of 2, 2, 2 and 1 blocks.
+
+    Step counts and batch sizes are those of the quick budget.
+    """
     network = Network(SHAPE, blocks=(2, 2, 2, 1), device=device)
     return compare("osml_task", lambda small: contest(network, small), 3)
 
 
 def contest(network: Network, small: bool) -> Contest:
-    osml = learner(network, 2, 2, 2, 10) if small else learner(network, 20, 20, 50, 20)
+    osml = learner(network, 2, 2, 2, 10) if small else learner(network, 10, 16, 150, 20)
     tasks = stream(network, 3, 20 if small else 900)
     tests = to_inputs(tasks[0].pool[: 10 if small else 100])
     state = osml.init(KEY) | {"pathways": [[0] * 5, [1, 0, 1, 0, 0]], "heads": [{}, {}]}
@@ -64,7 +67,7 @@ def osml_stream(device: str, length: int = 560) -> list[Row]:
 
 
 def learner(network: Network, search: int, meta: int, finetune: int, batch: int) -> OSML:
-    setup = Setup(network, WAYS, True, batch, finetune, 2 * batch)
+    setup = Setup(network, WAYS, True, batch, finetune, 32)
     rates = 0.001, 0.01, 0.001, 0.01, 0.001
     return OSML(setup, *rates, search_steps=search, meta_steps=meta, meta_batch=1, inner_steps=1)
 
