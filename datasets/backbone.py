@@ -19,17 +19,22 @@ from metatrail.datasets.specs import DataError
 SETTINGS = ("config.json", "preprocessor_config.json")
 
 
-def describe(name: str, cache: Path) -> dict[str, Any]:
-    """JSON that says which model this is and how it takes its images. It is tried once."""
+def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
+    """JSON that says which model this is and how it takes its images. It is tried once.
+
+    With `size`, it takes whole frames of that many pixels rather than its own crop.
+    """
     folder = _folder(name)
     local = Path(name).expanduser().is_dir()
     where = {"name": str(folder) if local else name, "revision": None if local else folder.name}
     stamps = [f"{path}:{stamp(path)}" for path in _files(folder)]
-    memo = cache / "backbones" / f"{short_hash(str(stamps))}.json"
+    memo = cache / "backbones" / f"{short_hash(str([stamps, size]))}.json"
     with suppress(OSError, ValueError):
         return where | dict(json.loads(memo.read_text()))
     try:
         model = _input_settings(json.loads((folder / "preprocessor_config.json").read_text()))
+        if size:
+            model["resize"] = model["crop"] = [size, size]
         model["weights"] = _digest(folder)
         blank = np.zeros((1, *model["crop"], 3), np.uint8)
         model["features"] = features(blank, {"backbone": where | model}).shape[1]

@@ -129,13 +129,14 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     if spec.backbone:
         from metatrail.datasets import backbone
 
-        model = backbone.describe(spec.backbone, cache)
+        model = backbone.describe(spec.backbone, cache, spec.size)
+        size = min(model["crop"])
         preprocessing, shape = {"backbone": model}, (model["features"],)
         for_workers = {"backbone": backbone.on_this_machine(model)}
         recipe = {key: value for key, value in model.items() if key not in ("name", "revision")}
         notes.append(
-            f"Frozen features of the pretrained {Path(spec.backbone).name}, which may have seen "
-            "these classes."
+            f"Frozen features of the pretrained {Path(spec.backbone).name} at {size} pixels. It "
+            "may have seen these classes."
         )
     elif size < listing.size or (size > listing.size and spec.source != "folder"):
         change = "shrunk" if size < listing.size else "enlarged"

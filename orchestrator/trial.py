@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from metatrail.algorithms.core import Key, State, Weights
 from metatrail.algorithms.networks import without
-from metatrail.datasets.catalog import Data
+from metatrail.datasets.records import Data
 from metatrail.orchestrator.assembly import build_learner, build_network
 from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.packing import pack, unpack
