@@ -69,7 +69,7 @@ def by_shape(comparison: Comparison) -> Chart:
     series = [one._replace(style="line dots") for one in _lines(comparison, marks)]
     shapes = Axis("ways and shots", names=dict(enumerate(comparison.settings)))
     score = Axis(METRIC_NAMES[comparison.metric])
-    return Chart("Test result by shape", shapes, score, series, comparison.intervals)
+    return Chart("Test result by shape", shapes, score, series, _bars(comparison))
 
 
 def validation_curves(comparison: Comparison) -> Chart:
@@ -105,7 +105,7 @@ def against_compute(comparison: Comparison) -> list[Chart]:
         lines = _lines(comparison, lambda o: [_mark(cost(o), e)] if (e := pooled(o)) else [])
         x = Axis(name, log=all(cost(outcome) > 0 for outcome in comparison.finished))
         series = [one._replace(style="dots") for one in lines]
-        note = comparison.intervals + ("" if online else " All shapes are pooled.")
+        note = _bars(comparison) + ("" if online else " All shapes are pooled.")
         return Chart(f"Against {name}", x, Axis(METRIC_NAMES[comparison.metric]), series, note)
 
     return [
@@ -210,6 +210,10 @@ def _validation_axis(regression: bool) -> Axis:
 def _lines(comparison: Comparison, marks: Callable[[Outcome], list[Mark]]) -> list[Series]:
     """A learner has the same colour in every chart."""
     return [Series(o.learner, colour(n), marks(o)) for n, o in enumerate(comparison.finished)]
+
+
+def _bars(comparison: Comparison) -> str:
+    return comparison.intervals.replace("±", "Each bar").replace(": Each", ": each")
 
 
 def _mark(x: float, estimate: Estimate) -> Mark:

@@ -10,19 +10,10 @@ from typing import NamedTuple
 from metatrail.orchestrator.records import Progress
 from metatrail.orchestrator.views.markup import colour, render, shortened
 
-TOP, BOTTOM, COLUMN, BLOCK_WIDTH, GAP = 72, 24, 170, 58, 14
+TOP, BOTTOM, COLUMN, BLOCK_WIDTH, GAP = 72, 24, 176, 66, 14
 FLOW_HEIGHT = 230  # of all tasks together
 LOWEST_BOX = 24
 LONGEST_LABEL, LETTER_WIDTH = 26, 7.5
-RAINBOW = {
-    "red": "#e15759",
-    "orange": "#f28e2b",
-    "yellow": "#e3c122",
-    "green": "#59a14f",
-    "blue": "#3d8bd9",
-    "indigo": "#5b4fb5",
-    "violet": "#c77dd4",
-}
 
 
 class Box(NamedTuple):
@@ -76,8 +67,7 @@ def graph_json(progress: Progress) -> str:
 
 
 def graph_svg(progress: Progress) -> str:
-    named = set(progress.task_domains)
-    domains = sorted(named, key=[*RAINBOW].index if named <= {*RAINBOW} else None)
+    domains = sorted(set(progress.task_domains))
     # Column 0 is the domain, so that every band starts at its own label.
     routes = [
         (domains.index(domain), *path)
@@ -95,16 +85,9 @@ def graph_svg(progress: Progress) -> str:
         columns=columns,
         bands=_bands(routes, columns, unit),
         labels=labels,
-        colours=_colours(domains),
+        colours=[colour(n) for n in range(len(domains))],
         tasks=len(routes),
     )
-
-
-def _colours(domains: list[str]) -> list[str]:
-    """A domain that is named for a colour, as Rainbow MNIST's are, must not get another."""
-    if {*domains} <= {*RAINBOW}:
-        return [RAINBOW[domain] for domain in domains]
-    return [colour(n) for n in range(len(domains))]
 
 
 def _columns(

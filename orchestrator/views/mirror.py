@@ -8,7 +8,9 @@ difference between what the run holds and what it should.
 import math
 import os
 import secrets
+import sqlite3
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ import mlflow
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from sqlalchemy import Engine
+from sqlalchemy import Engine, event
 
 from metatrail.orchestrator.store import Store
 from metatrail.orchestrator.views import database
@@ -171,6 +173,8 @@ class Mirror:
             """MLflow keeps one pool for each path, which may still hold a deleted file open."""
             engine: Engine = SqlAlchemyStore(database.sqlite_uri(file), path.parent.as_uri()).engine
             engine.dispose()
+            if not event.contains(engine, "connect", _skip_disk_waits):
+                event.listen(engine, "connect", _skip_disk_waits)
             return engine
 
         database.prepare(self.store, mlflow.__version__, opened)
@@ -187,9 +191,16 @@ def web_app(backend_uri: str, artifacts: Path) -> Any:
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = backend_uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = artifacts.as_uri()
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
-    from mlflow.server.fastapi_app import app
+    os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
+    with warnings.catch_warnings(action="ignore"):  # of its own use of deprecated libraries
+        from mlflow.server.fastapi_app import app
 
     return app
+
+
+def _skip_disk_waits(connection: sqlite3.Connection, _: object) -> None:
+    """A kill is still safe. A power cut may damage the file, which is then rebuilt."""
+    connection.execute("PRAGMA synchronous = OFF")
 
 
 def _new_points(run: Run, held: Held) -> list[Metric]:

@@ -48,7 +48,7 @@ def write_report(store: Store, others: Sequence[Store] = ()) -> None:
 
     elsewhere = [comparison for other in others for comparison in comparisons(other)]
     chapters = [_chapter(store, comparison, elsewhere) for comparison in comparisons(store)]
-    files = {}
+    files: dict[str, bytes] = {}
     for chapter in chapters:
         for table in (table for section in chapter.sections for table in section.tables):
             stem, notes = f"tables/{chapter.slug}-{table.name}", chapter.comparison.notes

@@ -166,7 +166,9 @@ def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) 
         files.append(copies(store.folder.glob("tables/*"), "tables"))
     unfinished: RunStatus = "FAILED" if study.problem else "RUNNING" if live else "KILLED"
     status = "FINISHED" if outcome.finals else unfinished
-    times = bare.start_ms, bare.end_ms
+    first = next(filter(None, map(store.trial, [*study.search[:1], *study.finals[:1]])), None)
+    end_ms = max((trial.updated_ms for trial in outcome.finals), default=bare.end_ms)
+    times = first.created_ms if first else bare.start_ms, end_ms
     return Run(bare.key, "", status, *times, tags, bare.params, totals=totals, files=files)
 
 

@@ -172,7 +172,7 @@ def searches(comparison: Comparison, trials: dict[str, Trial]) -> Table:
             score = winner.progress.curve[-1].score if winner.progress.curve else None
             rows.append([study.learner, len(study.search), score, rates, at_edge])
     header = ["learner", "trials", "validation score", "winning rates", "on the edge of its range"]
-    caption = "The score is accuracy in percent, or minus the MSE. Beyond an edge may lie better."
+    caption = "The score is accuracy in percent, or minus the MSE. At an edge, try a wider range."
     return Table("search", "winners of the search", header, rows, caption)
 
 
