@@ -18,7 +18,7 @@ from metatrail.algorithms.episodic.adaptation import (
     with_test_head,
 )
 from metatrail.algorithms.gradients import Losses, descend, trainable
-from metatrail.algorithms.networks import Network, select, without
+from metatrail.algorithms.networks import HeadStart, Network, select, without
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class HML:
     gamma: Rate  # meta-update of omega
     inner_steps: int
     omega: Literal["new_head", "always", "never"] = "new_head"  # when omega is applied
-    head: Head = "zero"
+    initial_head: HeadStart = "random"  # of meta-training
+    head: Head = "zero"  # of a test task
     test_steps: int = 1
     test_scale: float = 1.0  # a test step's size, as a multiple of alpha
 
@@ -42,7 +43,7 @@ class HML:
         network = self.network
         weights = network.new_body(key)
         for size in self.sizes:
-            head = network.new_head(key / size, size, "random")
+            head = network.new_head(key / size, size, self.initial_head)
             weights |= {f"phi{size}.{name}": value for name, value in head.items()}
         if self.omega != "never":
             weights["omega.weight"] = torch.eye(network.channels, device=network.device)

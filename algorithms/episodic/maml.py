@@ -15,7 +15,7 @@ from metatrail.algorithms.episodic.adaptation import (
     with_test_head,
 )
 from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import Network
+from metatrail.algorithms.networks import HeadStart, Network
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,16 @@ class MAML:
     beta: Rate  # meta-update
     inner_steps: int
     second_order: bool = True
-    head: Head = "zero"
+    initial_head: HeadStart = "random"  # of meta-training
+    head: Head = "zero"  # of a test task
     test_steps: int = 1
     test_scale: float = 1.0  # a test step's size, as a multiple of alpha
 
     def init(self, key: Key) -> State:
         network = self.network
-        return trainable(network.new_body(key) | network.new_head(key, self.outputs, "random"))
+        return trainable(
+            network.new_body(key) | network.new_head(key, self.outputs, self.initial_head)
+        )
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
         state, loss, _ = descend(self.meta_loss, state, self.beta, episodes)

@@ -16,7 +16,7 @@ from metatrail.algorithms.episodic.adaptation import (
     with_test_head,
 )
 from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import Network, per_task, select, without
+from metatrail.algorithms.networks import HeadStart, Network, per_task, select, without
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,15 @@ class MetaSGD:
     alpha: Rate  # where every learned step size starts
     beta: Rate  # meta-update of the weights
     gamma: Rate  # meta-update of the step sizes
-    head: Head = "zero"
+    initial_head: HeadStart = "random"  # of meta-training
+    head: Head = "zero"  # of a test task
     test_steps: int = 1
     test_scale: float = 1.0  # a test step's size, as a multiple of the learned ones
 
     def init(self, key: Key) -> State:
-        theta = self.network.new_body(key) | self.network.new_head(key, self.outputs, "random")
+        theta = self.network.new_body(key) | self.network.new_head(
+            key, self.outputs, self.initial_head
+        )
         sizes = {f"step.{name}": torch.full_like(theta[name], self.alpha) for name in theta}
         return trainable(theta | sizes)
 

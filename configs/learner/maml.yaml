@@ -6,6 +6,7 @@ beta: 0.003
 inner_steps: 1
 second_order: true
 paper: {alpha: 0.4, beta: 0.001}
+initial_head: zero
 head: zero
 variants:
   head=random: {head: random}

@@ -7,6 +7,7 @@ gamma: 0.001
 annealed: [beta, gamma]
 space:
   gamma: {low: 1.0e-4, high: 1.0e-2}
+initial_head: zero
 head: zero
 variants:
   head=random: {head: random}
