@@ -93,6 +93,20 @@ class Task:
     def _by_label(self) -> list[NDArray[np.intp]]:
         return [np.flatnonzero(self.labels == label) for label in np.unique(self.labels)]
 
+    def turns(self) -> NDArray[np.intp]:
+        """For each image, how many of its class come before it."""
+        turns = np.empty(len(self), np.intp)
+        for members in self._by_label:
+            turns[members] = np.arange(len(members))
+        return turns
+
+    def subset(self, positions: NDArray[Any]) -> "Task":
+        return Task(self.pool, self.rows[positions], self.labels[positions], self.ways)
+
+    def first(self, size: int) -> "Task":
+        """At most `size` images. Classes take turns, so a small one keeps its share."""
+        return self.subset(np.argsort(self.turns(), kind="stable")[:size])
+
     def take(self, positions: NDArray[np.intp], outputs: int | None = None) -> Batch:
         """A batch of this one task. `outputs` pads the labels, for tasks batched together."""
         device = self.pool.device

@@ -207,11 +207,9 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
 
 
 def packed(task: Task, with_images: bool) -> Task:
-    """A task that owns its images, thinned in turns so that small classes keep theirs."""
-    order = np.argsort(task.labels, kind="stable")
-    turn = np.arange(len(task)) - np.searchsorted(task.labels[order], task.labels[order])
-    kept = order[np.argsort(turn, kind="stable")][: BUFFERED_IMAGES if with_images else 0]
-    return Task(task.pool[task.rows[kept]], np.arange(len(kept)), task.labels[kept], task.ways)
+    """A task that owns its images, rather than pointing into a data set."""
+    kept = task.first(BUFFERED_IMAGES if with_images else 0)
+    return Task(task.pool[kept.rows], np.arange(len(kept)), kept.labels, task.ways)
 
 
 def balanced(task: Task) -> Batch:

@@ -97,8 +97,7 @@ class OnlineProtocol:
         """The least size on the ladder that reaches 90%, from the state before this task."""
         *earlier, task = seen
         for size in sorted(size for size in self.ladder if size < len(task)):
-            (part,) = task.balanced(key / "ladder", size)
-            fewer = replace(task, rows=task.rows[part], labels=task.labels[part])
+            fewer = task.first(size)
             learned, _ = self.learner.learn(before, [*earlier, fewer], key / "learn")
             if self.accuracy(self.learner, learned, fewer, held_out, key) >= PROFICIENT:
                 return size

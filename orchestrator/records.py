@@ -30,7 +30,7 @@ class Record(BaseModel):
 
 class NetworkSpec(Record):
     width: PositiveInt
-    depth: NonNegativeInt
+    depth: PositiveInt
     smoothing: Annotated[float, Field(ge=0, lt=1)]
     transductive: bool
     blocks: list[PositiveInt] = []

@@ -5,7 +5,7 @@ from typing import Literal
 
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
 from metatrail.algorithms.gradients import Rates, inner_loop
-from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.networks import Network, per_task, stack
 
 Head = Literal["zero", "random", "trained"]
 """How a test task's head starts. The trained one fits only the number of outputs it had."""
@@ -15,11 +15,13 @@ def with_test_head(
     network: Network, weights: Weights, support: Batch, head: Head, key: Key
 ) -> Weights:
     """The weights for each task of `support`, with a head of the right size."""
+    tasks, outputs = len(support.inputs), support.outputs
     if head != "trained":
-        weights = weights | network.new_head(key, support.outputs, head)
-    elif len(weights.get("head.bias", ())) != support.outputs:
-        raise ValueError(f"There is no trained head with {support.outputs} outputs.")
-    return per_task(weights, len(support.inputs))
+        heads = [network.new_head(key / task, outputs, head) for task in range(tasks)]
+        return per_task(weights, tasks) | stack(heads)
+    if len(weights.get("head.bias", ())) != outputs:
+        raise ValueError(f"There is no trained head with {outputs} outputs.")
+    return per_task(weights, tasks)
 
 
 def adapt_to(

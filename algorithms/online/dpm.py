@@ -35,7 +35,7 @@ class DPM:
     prior_weight: float = 1.0  # of the log counts, against the support log-likelihood
     temperature: float = 1.0
     warm_up: int = 3  # tasks before the first spawn
-    cool_down: int = 2  # tasks after a spawn in which only the new component learns
+    cool_down: int = 2  # tasks after a spawn before the next
 
     def init(self, key: Key) -> State:
         return {
@@ -51,13 +51,17 @@ class DPM:
         state["heads"] = [[*heads, {}] for heads in state["heads"]]
         newest, metrics = len(tasks) - 1, {}
         own = self.setup.replay(tasks, [newest], self.meta_batch, key / "own")
+        before = len(state["components"])
         if newest >= max(self.warm_up, state["cool_until"]):
             state = self.maybe_spawn(state, own, tasks, key / "spawn")
-        components, everyone = state["components"], range(len(tasks))
-        first_free = len(components) - 1 if newest < state["cool_until"] else 0
+        components = state["components"]
+        # A new component first learns the task that spawned it, while the others stay frozen.
+        first_free, among = (
+            (before, [newest]) if len(components) > before else (0, range(len(tasks)))
+        )
 
         for step in range(self.meta_steps):
-            replay = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
+            replay = self.setup.replay(tasks, among, self.meta_batch, key / step)
             gamma = self.responsibilities(state, self.counts(state), replay, tasks, key)  # E-step
             shares = gamma.sum(0)
             state["window"] = torch.cat([state["window"][1:], shares[None]])

@@ -1,7 +1,7 @@
 """NT, no transfer: a new network for every task. The floor that any transfer has to beat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from metatrail.algorithms.core import Key, Metrics, Predictor, Rate, State, Task
 from metatrail.algorithms.online.setup import Setup
@@ -21,6 +21,7 @@ class NT:
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
         if self.support_only:
-            (half,) = task.balanced(key / "support", max(len(task) // 2, task.ways))
-            task = replace(task, rows=task.rows[half], labels=task.labels[half])
-        return self.setup.finetuned(self.setup.new_weights(key), task, self.beta5, key)
+            task = task.subset(task.turns() % 2 == 0)
+        weights = self.setup.new_weights(key)
+        weights |= self.setup.own_head(weights, task, key)
+        return self.setup.finetuned(weights, task, self.beta5, key)

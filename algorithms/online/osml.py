@@ -88,6 +88,8 @@ class OSML:
                 blocks[:] = [{**was, "weights": now} for was, now in zip(blocks, old, strict=True)]
             if pathway[layer] == len(blocks):
                 blocks.append(trainable({name: value.clone() for name, value in novel.items()}))
+        if self.search_moves_graph and self.setup.shared_head:
+            graph[-1][0] = {**graph[-1][0], "weights": select(scratch["weights"], "head.")}
         return pathway
 
     def novel_block(self, last_used: Weights, layer: int, key: Key) -> Weights:

@@ -2,5 +2,8 @@
 defaults: [_few_shot, _self_]
 about: photographs, trained 5-way and tested up to 10-way
 data: {source: mini_imagenet, size: 32, ways: 5, queries: 5, test_ways: [5, 10]}
+learner:
+  maml: {paper: {alpha: 0.01}}
+  hml: {paper: {alpha: 0.01}}
 at_budget:
-  paper: {data: {queries: 15}, learner: {all: {inner_steps: 5}}}
+  paper: {data: {queries: 15}, learner: {all: {inner_steps: 5, test_steps: 5}}}

@@ -5,7 +5,10 @@ data: {source: regression, ways: 5, shots: 5, test_ways: [5, 10, 20]}
 network: {width: 40, depth: 2}
 training: {steps: 2000, meta_batch: 32, validation_episodes: 100, variant_episodes: 600}
 learner:
+  maml: {paper: {alpha: 0.01}}
+  hml: {paper: {alpha: 0.01}}
   all:
     alpha: 0.02
     beta: 0.003
+    test_steps: 5
     variants: {steps=1: {test_steps: 1}, steps=5: {test_steps: 5}}

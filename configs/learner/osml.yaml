@@ -5,7 +5,7 @@ replays: true
 beta1: 0.001
 beta2: 0.01
 beta3: 0.002
-beta4: 0.03
+beta4: 0.01
 beta5: 0.002
 search_steps: 10
 meta_steps: 16
@@ -20,5 +20,5 @@ space:
   beta1: {low: 1.0e-4, high: 1.0e-2}
   beta2: {low: 1.0e-3, high: 0.1}
   beta3: {low: 3.0e-4, high: 1.0e-2}
-  beta4: {low: 3.0e-3, high: 0.3}
-  beta5: {low: 3.0e-4, high: 1.0e-2}
+  beta4: {low: 1.0e-3, high: 0.3}
+  beta5: {low: 5.0e-4, high: 3.0e-2}
