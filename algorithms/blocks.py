@@ -142,5 +142,5 @@ class _Block(torch.autograd.Function):
         return of_maps, of_weight, of_scale, of_shift, None
 
 
-def _plus(fresh: Tensor, other: Tensor | None) -> Tensor:
-    return fresh if other is None else fresh + other
+def _plus(slope: Tensor, other: Tensor | None) -> Tensor:
+    return slope if other is None else slope + other
