@@ -1,4 +1,4 @@
-"""The two kinds of block, as functions of weights with a leading task axis.
+"""The three kinds of block, as functions of weights with a leading task axis.
 
 A conv block is a 3x3 convolution, batch norm, a 2x2 max-pool and a ReLU, on maps of shape
 `[tasks, height, width, n, channels]`.
@@ -88,6 +88,22 @@ def conv_block(
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`[tasks, n, in]` through `[tasks, out, in]`."""
     return torch.baddbmm(bias[:, None], inputs, weight.mT)
+
+
+def adapter_block(
+    features: Tensor, weight: Tensor, out: Tensor, scale: Tensor, shift: Tensor
+) -> Tensor:
+    """`scale x + shift + out relu(weight x)`, at a mean square of 1, for each parallel block.
+
+    It starts as the identity. A random layer would throw away most of what a backbone knows.
+    """
+    tasks, _, size = features.shape
+    blocks = scale.shape[-1] // size
+    hidden = features.bmm(weight.mT).relu().unflatten(-1, (blocks, -1)).transpose(1, 2)
+    residual = (hidden @ out.unflatten(1, (blocks, -1))).transpose(1, 2)
+    scale, shift = (each.reshape(tasks, 1, blocks, size) for each in (scale, shift))
+    mixed = features[:, :, None] * scale + shift + residual
+    return (mixed * (mixed.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).flatten(2)
 
 
 def _patch_block(

@@ -146,7 +146,7 @@ Examples = TypeVar("Examples", contravariant=True)
 
 
 class Learner(Protocol[Lesson, Examples]):
-    """A frozen dataclass of settings with three pure methods. None changes the state it is given."""
+    """A frozen dataclass of settings with three methods, which leave the given state as it is."""
 
     def init(self, key: Key) -> State:
         """The state before any learning."""

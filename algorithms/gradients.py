@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from metatrail.algorithms.accelerate import CudaRecorder, Replayer
+from metatrail.algorithms.accelerate import Replayer
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
 from metatrail.algorithms.networks import Network, select, without
+from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
 
 Rates = float | Tensor | Mapping[str, float] | Weights
 """One step size, or one for each weight by name."""
@@ -179,8 +180,8 @@ def adam(state: Trainable, slopes: Weights, rate: Rates) -> Trainable:
 
 
 def descend(objective: Objective, state: Trainable, rate: Rates, *inputs: Any) -> Step:
-    """One Adam step on the objective's mean over tasks; on a GPU, replayed as a CUDA graph."""
-    run = _replayed_step if state["steps"].is_cuda else counted_step
+    """One Adam step on the objective's mean over tasks; a frequent one is recorded and replayed."""
+    run = REPLAYERS.get(state["steps"].device.type, counted_step)
     step: Step
     step, gradients = run(objective, rate, state, *inputs)
     meter.gradients += gradients
@@ -199,7 +200,10 @@ def counted_step(
         meter.gradients = before
 
 
-_replayed_step = Replayer(counted_step, CudaRecorder())
+REPLAYERS: dict[str, Callable[..., tuple[Step, int]]] = {
+    "cuda": Replayer(counted_step, CudaRecorder(), patience=1),
+    "cpu": Replayer(counted_step, record_on_cpu, patience=100),  # recording takes seconds
+}
 
 
 def _stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:

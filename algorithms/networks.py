@@ -1,8 +1,8 @@
 """A network is a description; its weights are passed in, with a leading task axis.
 
-Names: `L.weight`, `L.scale` and `L.shift` (or `L.bias`) for layer L; `head.weight` and
-`head.bias`; optionally `L.mix`, logits over a layer's parallel blocks, and `omega.weight` and
-`omega.bias`, a 1x1 convolution in front of the head.
+Names: `L.weight`, `L.scale` and `L.shift` for layer L (a linear block has `L.bias` instead, and an
+adapter `L.out` too); `head.weight` and `head.bias`; optionally `L.mix`, logits over a layer's
+parallel blocks, and `omega.weight` and `omega.bias`, a 1x1 convolution in front of the head.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.blocks import Patches, Statistics, conv_block, first_maps
+from metatrail.algorithms.blocks import Patches, Statistics, adapter_block, conv_block, first_maps
 from metatrail.algorithms.blocks import linear as linear
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
@@ -23,7 +23,8 @@ HeadStart = Literal["zero", "random"]
 
 @dataclass(frozen=True)
 class Network:
-    """`depth` blocks and a linear head: conv blocks on images, linear blocks on vectors."""
+    """`depth` blocks and a linear head: conv blocks on images, linear blocks in regression,
+    and adapters on a pretrained backbone's features."""
 
     input_shape: tuple[int, ...]  # (height, width, channels) or (features,)
     width: int = 32
@@ -40,9 +41,13 @@ class Network:
         return len(self.input_shape) == 3
 
     @property
+    def adapts_features(self) -> bool:
+        return not (self.convolutional or self.regression)
+
+    @property
     def channels(self) -> int:
         """Channels of the last feature map."""
-        return self.width if self.depth else self.input_shape[-1]
+        return self.width if self.depth and not self.adapts_features else self.input_shape[-1]
 
     @property
     def feature_size(self) -> int:
@@ -63,8 +68,15 @@ class Network:
         """One block: the pretrained one if the experiment has pre-training, else a random one."""
         if self.pretrained is not None:
             return select(self.pretrained, f"{layer}.")
-        inputs = self.width if layer else self.input_shape[-1]
-        if not self.convolutional:
+        inputs = self.channels if layer else self.input_shape[-1]
+        if self.adapts_features:
+            return {
+                f"{layer}.weight": self.uniform(key, self.width, inputs),
+                f"{layer}.out": self.zeros(self.width, inputs),
+                f"{layer}.scale": self.zeros(inputs) + 1,
+                f"{layer}.shift": self.zeros(inputs),
+            }
+        if self.regression and not self.convolutional:
             weight = self.uniform(key, self.width, inputs)
             return {f"{layer}.weight": weight, f"{layer}.bias": self.zeros(self.width)}
         return {
@@ -73,10 +85,23 @@ class Network:
             f"{layer}.shift": self.zeros(self.width),
         }
 
+    def new_blocks(self, key: Key, layer: int) -> list[Weights]:
+        """A layer's parallel blocks."""
+        count = self.blocks[layer] if self.blocks else 1
+        blocks = [self.new_block(key / layer / n, layer) for n in range(count)]
+        if self.pretrained is not None:
+            blocks[1:] = [self.nudged(blocks[n], key / layer / n, layer) for n in range(1, count)]
+        return blocks
+
+    def nudged(self, block: Weights, key: Key, layer: int) -> Weights:
+        """A copy with noise. An exact one would get the same gradients, and stay a copy."""
+        name = f"{layer}.weight"
+        return block | {name: block[name] + self.uniform(key, *block[name].shape) / 5}
+
     def new_body(self, key: Key) -> Weights:
         body: Weights = {}
-        for layer, count in enumerate(self.blocks or (1,) * self.depth):
-            body |= side_by_side([self.new_block(key / layer / n, layer) for n in range(count)])
+        for layer in range(self.depth):
+            body |= side_by_side(self.new_blocks(key, layer))
         return body
 
     def new_head(self, key: Key, outputs: int, start: HeadStart = "zero") -> Weights:
@@ -160,10 +185,14 @@ class Network:
                 statistics = given[layer] if given else None
                 maps, statistics = conv_block(maps, weight, scale, shift, statistics)
                 used += [statistics] if statistics else []
+            elif self.adapts_features:
+                assert isinstance(maps, Tensor)
+                rest = (weights[f"{layer}.{name}"] for name in ("out", "scale", "shift"))
+                maps = adapter_block(maps, weight, *rest)
             else:
                 assert isinstance(maps, Tensor)
                 maps = linear(maps, weight, weights[f"{layer}.bias"]).relu()
-            if maps.shape[-1] > self.width:
+            if maps.shape[-1] > self.channels:
                 maps = self._mix(maps, weights.get(f"{layer}.mix"))
         assert isinstance(maps, Tensor)
         if "omega.weight" in weights:
@@ -173,7 +202,7 @@ class Network:
         return maps.movedim(-2, 1).flatten(2), used
 
     def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
-        blocks = torch.unflatten(maps, -1, (-1, self.width))
+        blocks = torch.unflatten(maps, -1, (-1, self.channels))
         if logits is None:
             return blocks.mean(-2)
         shares = logits.softmax(-1).view(len(maps), *[1] * (maps.dim() - 2), -1, 1)

@@ -8,11 +8,11 @@ import torch
 from benchmarks import episodic_peers as peers
 from benchmarks import plain
 from benchmarks.timing import Contest, Row, Run, compare
-from metatrail.algorithms.accelerate import CudaRecorder
 from metatrail.algorithms.core import Batch, Episodes, Key, Weights
 from metatrail.algorithms.episodic.hml import HML
 from metatrail.algorithms.episodic.maml import MAML
 from metatrail.algorithms.networks import Network
+from metatrail.algorithms.recorders import CudaRecorder
 
 KEY, WAYS = Key((0,)), 5
 ALPHA, BETA = 0.01, 0.001
@@ -91,5 +91,5 @@ def contest(learner: Any, method: peers.Method, drawn: Episodes, small: bool) ->
         return Contest(ours, usual, {"loop, channels-last": peer(peers.by_loop, True)})
     if small:  # recording takes steps, so the captured peer is checked as plain vmap
         return Contest(ours, usual, {})
-    replay, mean = CudaRecorder()(peer(peers.by_vmap, capturable=True))
+    replay, mean = CudaRecorder().capture(peer(peers.by_vmap, capturable=True))
     return Contest(ours, usual, {"vmap, CUDA graph": lambda: replay() or mean})

@@ -12,7 +12,7 @@ from torch import Tensor
 Run = Callable[[], dict[str, Tensor]]
 """Does the work once, and returns results that show whether two codes did the same work."""
 
-WARM_UP_CALLS = 2  # on a GPU, our second call records the graph
+WARM_UP_SECONDS, WARM_UP_CALLS = 15.0, 101  # ours records a step that keeps coming back
 
 
 class Timing(NamedTuple):
@@ -60,11 +60,16 @@ def check(build: Callable[[bool], Contest]) -> None:
 
 def interleaved(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
     """Median times. The runs take turns, so that a change in the machine's load hits all alike."""
-    calls = WARM_UP_CALLS if torch.cuda.is_initialized() else 1
-    first = {name: sum(seconds(run) for _ in range(calls)) for name, run in runs.items()}
+    first = {name: [seconds(run)] for name, run in runs.items()}
+    ours = first.get("ours")
+    while ours and sum(ours) < WARM_UP_SECONDS and len(ours) < WARM_UP_CALLS:
+        ours.append(seconds(runs["ours"]))
     times = [[seconds(run) for run in runs.values()] for _ in range(rounds)]
     medians = dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))
-    return {name: Timing(x, max(0, first[name] - calls * x)) for name, x in medians.items()}
+    return {
+        name: Timing(x, max(0, sum(first[name]) - len(first[name]) * x))
+        for name, x in medians.items()
+    }
 
 
 def seconds(run: Callable[[], object]) -> float:

@@ -38,12 +38,9 @@ class ProtoMAML:
         return body | prototype_head(features, support.targets, self.sharpness)
 
     def meta_loss(self, body: Weights, episodes: Episodes) -> Tensor:
-        # A view of the body, so that the inner gradient takes the head as a weight of its own
-        # and does not run through the prototypes, as the outer gradient does.
-        views = {name: value.view_as(value) for name, value in body.items()}
         adapted = adapt_to(
             self.network,
-            self.with_head(body, episodes.support) | views,
+            self.with_head(body, episodes.support),
             episodes.support,
             self.alpha,
             self.inner_steps,

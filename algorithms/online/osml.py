@@ -42,8 +42,8 @@ class OSML:
     def init(self, key: Key) -> State:
         network = self.setup.network
         graph = [
-            [trainable(network.new_block(key / layer / n, layer)) for n in range(count)]
-            for layer, count in enumerate(network.blocks or (1,) * network.depth)
+            [trainable(block) for block in network.new_blocks(key, layer)]
+            for layer in range(network.depth)
         ]
         if self.setup.shared_head:
             graph.append([trainable(self.setup.new_head(key))])
@@ -96,10 +96,7 @@ class OSML:
         network = self.setup.network
         if self.novel == "random":
             return network.new_block(key, layer)
-        name = f"{layer}.weight"  # without noise, a copy would stay tied with its original
-        return last_used | {
-            name: last_used[name] + network.uniform(key, *last_used[name].shape) / 5
-        }
+        return network.nudged(last_used, key, layer)
 
     def search_loss(self, weights: Weights, episodes: Episodes) -> Tensor:
         """Eq. 4: adapt all blocks, mixed by softmax(o), then take the query loss."""

@@ -10,3 +10,11 @@ training:
   validation_episodes: 20
   test_episodes: 600
   variant_episodes: 100
+with_backbone:  # one adapter on its features, which are many and already good
+  data: {size: null}
+  network: {depth: 1}
+  training: {steps: 400}
+  learner:
+    all: {alpha: 0.005, beta: 0.002, gamma: 0.0005, sharpness: 0.005}
+    finetune: {alpha: 0.001}
+    proto_maml: {alpha: 0.001}

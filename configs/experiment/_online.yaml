@@ -7,3 +7,8 @@ training:
   finetune_steps: 150
   finetune_batch_size: 32
   sample_ladder: []
+with_backbone:  # one adapter on its features
+  data: {size: null}
+  network: {depth: 1}
+  learner:
+    all: {beta3: 0.0005, beta4: 0.002, beta5: 0.0005}

@@ -1,4 +1,4 @@
-"""Replay is tested on the CPU with a recorder that, like a CUDA graph, repeats only kernels."""
+"""Replayed steps against plain ones. Like a CUDA graph, a CPU recording repeats only kernels."""
 
 from dataclasses import dataclass, replace
 
@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from reference import random_batch, random_weights
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from metatrail.algorithms import accelerate, blocks, convolution, gradients
 from metatrail.algorithms.accelerate import Replayer
@@ -23,7 +22,9 @@ from metatrail.algorithms.gradients import (
 from metatrail.algorithms.networks import Network, select
 from metatrail.algorithms.online.osml import OSML
 from metatrail.algorithms.online.setup import Setup
+from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
 
+pytestmark = pytest.mark.usefixtures("float64")
 NETWORK = Network((8, 8, 3), 3, 2)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -45,43 +46,29 @@ class Learner:
         return losses * losses[0].item()
 
 
-class Tape(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags):
-            raise RuntimeError(f"{op} reads a tensor back")
-        results = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.calls.append((op, args, kwargs or {}, results))
-        return results
-
-    def repeat(self):
-        for op, args, kwargs, results in self.calls:
-            again = op(*args, **kwargs)
-            for old, new in zip(tree_leaves(results), tree_leaves(again), strict=True):
-                if isinstance(old, torch.Tensor) and old is not new:
-                    old.data.copy_(new)
-
-
 class Recorder:
     count = 0
 
-    def __call__(self, call):
+    def __call__(self, function, examples):
         self.count += 1
-        with Tape() as tape:
-            results = call()
-        return tape.repeat, results
+        return record_on_cpu(function, examples)
 
 
-@pytest.fixture(autouse=True)
-def gpu_kernels(monkeypatch, float64):
-    monkeypatch.setattr(blocks, "FEW_CHANNELS", 0)
-    monkeypatch.setattr(
-        blocks, "convolution_for", lambda x, w: convolution.grouped(x.shape, w.shape[1])
-    )
+class CapturingOnCpu(CudaRecorder):
+    """The GPU's copying in and out, around a stand-in for the graph that overwrites its results."""
+
+    def capture(self, call):
+        results = call()
+        return lambda: torch._foreach_copy_(list(results), list(call())), results
+
+
+@pytest.fixture(params=["cpu kernels", "gpu kernels"])
+def kernels(request, monkeypatch):
+    if request.param == "gpu kernels":
+        monkeypatch.setattr(blocks, "FEW_CHANNELS", 0)
+        monkeypatch.setattr(
+            blocks, "convolution_for", lambda x, w: convolution.grouped(x.shape, w.shape[1])
+        )
 
 
 def episodes(seed, n=3, network=NETWORK):
@@ -89,8 +76,9 @@ def episodes(seed, n=3, network=NETWORK):
 
 
 @pytest.mark.parametrize("per_weight", [False, True])
-def test_one_recording_serves_every_rate_and_batch(per_weight):
-    replayer = Replayer(counted_step, recorder := Recorder())
+@pytest.mark.parametrize("recorder", [record_on_cpu, CapturingOnCpu()])
+def test_one_recording_serves_every_rate_and_batch(per_weight, recorder, kernels):
+    replayer = Replayer(counted_step, recorder, patience=1)
     state, found, expected = trainable(random_weights(NETWORK, 0, 3)), [], []
     for step in range(1, 5):
         rate = (
@@ -101,32 +89,33 @@ def test_one_recording_serves_every_rate_and_batch(per_weight):
         expected.append(counted_step(*call))
         state = found[-1][0].trainable
     torch.testing.assert_close(found, expected)  # so later replays left earlier results alone
-    assert recorder.count == 1 and found[-1][1] == 4
+    assert [bool(kind.replay) for kind in replayer.kinds.values()] == [True]
+    assert found[-1][1] == 4
 
 
 def test_other_settings_and_shapes_get_their_own_recording(monkeypatch):
     monkeypatch.setattr(accelerate, "KEPT", 2)
-    replayer = Replayer(counted_step, recorder := Recorder())
+    replayer = Replayer(counted_step, recorder := Recorder(), patience=1)
     state = trainable(random_weights(NETWORK, 0, 3))
     for steps, n in [(1, 3), (2, 3), (1, 4)]:
         call = Learner(NETWORK, 0.1, steps).loss, 0.01, state, episodes(0, n)
         for _ in range(2):
             torch.testing.assert_close(replayer(*call), counted_step(*call))
-    assert recorder.count == 3 and len(replayer.recordings) == 2
+    assert recorder.count == 3 and len(replayer.kinds) == 2
 
 
 def test_a_step_that_cannot_be_recorded_still_runs():
-    replayer = Replayer(counted_step, recorder := Recorder())
+    replayer = Replayer(counted_step, recorder := Recorder(), patience=1)
     learner, before = Learner(NETWORK, 0.1), meter.gradients
     rest = 0.01, trainable(random_weights(NETWORK, 0, 3)), episodes(0)
-    with pytest.warns(UserWarning, match="without a CUDA graph"):
+    with pytest.warns(UserWarning, match="without a recording"):
         for objective in [learner.reads_back, lambda *given: learner.loss(*given)] * 3:
             torch.testing.assert_close(replayer(objective, *rest), counted_step(objective, *rest))
     assert recorder.count == 1 and meter.gradients == before
 
 
 @pytest.mark.filterwarnings("error:A step runs slowly")
-def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch):
+def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch, kernels):
     setup = Setup(replace(NETWORK, blocks=(2, 2)), 2, False, 2, 2, 2)
     osml = OSML(setup, *[0.01] * 5, 2, 2, 1, 1, routing="random")
     pool, rows = random_batch(NETWORK, 0, 1, 32, 2).inputs[0], np.arange(8)
@@ -139,7 +128,9 @@ def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch):
         return state
 
     expected = run()
-    monkeypatch.setattr(gradients, "counted_step", Replayer(counted_step, recorder := Recorder()))
+    monkeypatch.setitem(
+        gradients.REPLAYERS, "cpu", Replayer(counted_step, recorder := Recorder(), patience=1)
+    )
     torch.testing.assert_close(run(), expected)
     assert len({tuple(pathway) for pathway in expected["pathways"]}) > 1
     assert recorder.count == 3  # a new head, and the update of a block in each layer
@@ -157,4 +148,4 @@ def test_cuda_graphs_match_the_cpu():
         expected = descend(learner.loss, state, 1 / step, episodes(step))
         torch.testing.assert_close(found, expected, check_device=False)
         state = expected.trainable
-    assert not isinstance([*gradients._replayed_step.recordings.values()][-1], str)
+    assert [*gradients.REPLAYERS["cuda"].kinds.values()][-1].replay

@@ -17,7 +17,10 @@ from toy_problems import (
     with_options,
 )
 
+from metatrail.algorithms import gradients
+from metatrail.algorithms.accelerate import Replayer
 from metatrail.algorithms.core import Key
+from metatrail.algorithms.recorders import record_on_cpu
 from metatrail.datasets.specs import Shape
 from metatrail.orchestrator import roster
 from metatrail.orchestrator.assembly import build_learner, build_network
@@ -106,6 +109,19 @@ def test_a_prediction_depends_on_its_own_image_and_leaves_the_state_alone(name):
     assert alone.std() > 0
     torch.testing.assert_close(predict(among_white)[:, :1], alone, atol=1e-4, rtol=1e-4)
     assert pack(state) == before
+
+
+@pytest.mark.filterwarnings("error:A step runs slowly")
+@pytest.mark.parametrize("name", [name for name in EVERY if "_target_" in roster.read(name)])
+def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
+    states = []
+    for patience in (1, -1):
+        replayer = Replayer(gradients.counted_step, record_on_cpu, patience)
+        monkeypatch.setitem(gradients.REPLAYERS, "cpu", replayer)
+        learner, state, examples, inputs = prepared(spec_of(name))
+        states.append(pack([state, learner.adapt(state, examples, KEY)(inputs)]))
+        assert any(kind.replay for kind in replayer.kinds.values()) == (patience == 1)
+    assert states[0] == states[1]
 
 
 @pytest.mark.parametrize("name", ["nt", "maml"])

@@ -1,0 +1,128 @@
+"""Two ways to record the kernels of a pure function of tensors, and to run them without Python."""
+
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+Flat = Callable[..., Sequence[Tensor]]
+"""Tensors in, tensors out."""
+
+Recorder = Callable[[Flat, list[Tensor]], Flat]
+"""Given example inputs, which it may keep, returns the same function for inputs of their shapes."""
+
+
+class Tape(TorchDispatchMode):
+    """Notes each kernel in a graph. `make_fx` does the same, but takes several times as long."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.constants = fx.Graph(), torch.nn.Module()
+        self.nodes = WeakIdKeyDictionary()
+        for place, tensor in enumerate(inputs):
+            self.nodes[tensor] = self.graph.placeholder(f"input{place}")
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first kernel imports the compiler, which takes a second
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if READS_BACK.intersection(op.tags):
+            raise RuntimeError(f"{op} reads a tensor back")
+        given: Any = fx.node.map_aggregate((args, kwargs or {}), self.node_of)
+        node, results = self.graph.call_function(op, *given), op(*args, **kwargs or {})
+        if isinstance(results, Tensor):
+            self.nodes[results] = node
+        for place, result in enumerate(results if isinstance(results, tuple | list) else ()):
+            if isinstance(result, Tensor):
+                self.nodes[result] = self.graph.call_function(operator.getitem, (node, place))
+        return results
+
+    def node_of(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self.nodes:
+            name = f"constant{len(self.graph.nodes)}"
+            self.constants.register_buffer(name, value)
+            self.nodes[value] = self.graph.get_attr(name)
+        return self.nodes[value]
+
+    def module(self, results: Sequence[Tensor]) -> fx.GraphModule:
+        self.graph.output(tuple(map(self.node_of, results)))
+        return fx.GraphModule(self.constants, self.graph)
+
+
+def record_on_cpu(function: Flat, examples: list[Tensor]) -> Flat:
+    """A flat list of kernels, backward passes included, for TorchScript's interpreter.
+
+    Nothing is fused or compiled. The kernels are the very same, so a run's result does not depend
+    on the step at which the recording took over, and a resumed run repeats an unbroken one.
+    """
+    with Tape(examples) as tape:
+        expected = function(*examples)
+    script = tape.module(expected)
+    # TorchScript is frozen, and warns of it. It also lacks a few kernels, such as the backward
+    # pass of PyTorch's own convolution; a graph with one of those runs from Python.
+    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+        script = torch.jit.trace(script, examples, check_trace=False)
+
+    def replay(*inputs: Tensor) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
+            return script(*inputs)
+
+    for replayed, called in zip(replay(*examples), expected, strict=True):
+        if not torch.allclose(replayed, called, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError("its recording gives other results")
+    return replay
+
+
+class CudaRecorder:
+    """Records CUDA graphs that share their scratch memory.
+
+    That is safe because inputs lie outside it, and results are copied out after each replay.
+    """
+
+    def __init__(self) -> None:
+        self.stream: torch.cuda.Stream | None = None
+        self.latest: torch.cuda.CUDAGraph | None = None  # keeps the shared pool alive
+
+    def __call__(self, function: Flat, examples: list[Tensor]) -> Flat:
+        repeat, results = self.capture(lambda: function(*examples))
+
+        @torch.no_grad()
+        def replay(*inputs: Tensor) -> list[Tensor]:
+            torch._foreach_copy_(examples, list(inputs))
+            repeat()
+            copies = [torch.empty_like(result) for result in results]
+            torch._foreach_copy_(copies, list(results))
+            return copies
+
+        return replay
+
+    def capture(self, call: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """A function that repeats the call, and the results, which it overwrites."""
+        stream = self.stream = self.stream or torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+        with torch.cuda.stream(stream):
+            # The rehearsal lets libraries set up, and finds a read-back before it spoils a capture.
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    torch.cuda.set_sync_debug_mode("error")
+                call()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+                stream.synchronize()
+            pool = self.latest.pool() if self.latest else None
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                results = call()
+        self.latest = graph
+        return graph.replay, results
