@@ -1,6 +1,7 @@
 """The `metatrail` command. Commands import what they need, so that help and errors are quick."""
 
 import csv
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -123,13 +124,26 @@ def predict(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit codes: 0 done, 1 no result for some learner, 2 refused, 130 interrupted."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupts = []
+
+    def interrupt(number: int, frame: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, interrupt)
+    gc.set_threshold(50_000)  # our libraries' imports make a million objects, and no garbage
     try:
         app(arguments, prog_name="metatrail")
     except Exception as error:
         from metatrail.datasets.specs import DataError
 
+        if interrupts:  # an import or a library that was cut short raises what it likes
+            sys.exit(130)
         if not isinstance(error, Refusal | DataError | SweepError):
             raise
         typer.echo(f"metatrail: {error}", err=True)
         sys.exit(1 if isinstance(error, SweepError) else 2)
+    finally:
+        gc.freeze()  # or Python would walk them all once more as it exits

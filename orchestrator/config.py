@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 
 from metatrail.datasets.specs import DataSpec, Kind
-from metatrail.orchestrator import roster
+from metatrail.orchestrator import joining, roster
 from metatrail.orchestrator.errors import Refusal, nearest
 from metatrail.orchestrator.overrides import (
     SHORT_FORMS,
@@ -91,8 +91,10 @@ class Config:
     experiments: list[ExperimentConfig]
 
     @property
-    def out(self) -> Path:
-        return Path(self.running.out or f"runs/{self.name}").expanduser()
+    def out(self) -> str:
+        """A folder, or an address in S3."""
+        given = self.running.out or f"runs/{self.name}"
+        return given if "://" in given else str(joining.lasting_folder() / Path(given).expanduser())
 
     @property
     def cache(self) -> Path:
@@ -114,7 +116,7 @@ def experiment_file(name: str) -> dict[str, Any]:
 
 
 def load(arguments: Sequence[str]) -> Config:
-    given = parse(arguments)
+    given = joining.defaults() | parse(arguments)
     groups = {group: str(given.pop(group, default)) for group, default in GROUPS.items()}
     for group, choice in groups.items():
         if choice not in choices(group):
@@ -158,7 +160,7 @@ def composed(groups: dict[str, str]) -> dict[str, Any]:
 
 def lineup(content: dict[str, Any], entries: list[str] | None) -> list[str]:
     """The learners of this experiment's kind, with those that they are sized by."""
-    chosen = []
+    chosen: list[str] = []
     for entry in map(str, content["learners"] if entries is None else entries):
         found = roster.defaults(entry)
         if found["kind"] == content["kind"]:

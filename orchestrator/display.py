@@ -15,6 +15,7 @@ from metatrail.orchestrator.plan import Plan, StudyPlan, cause_of
 from metatrail.orchestrator.records import TrialSpec
 
 REDRAW_SECONDS, LINE_SECONDS = 0.5, 30.0
+PATIENCE_SECONDS = 10.0  # a worker that is starting up is not worth a word
 
 
 def score_text(spec: TrialSpec, score: float) -> str:
@@ -31,7 +32,7 @@ def steps_of(plan: StudyPlan) -> tuple[float, float]:
     done = sum(entries[each].step for each in (*plan.study.search, *plan.study.finals))
     if plan.finished:
         return done, done
-    left = plan.experiment.seeds * steps - sum(entry.step for entry in plan.finals)
+    left: float = plan.experiment.seeds * steps - sum(entry.step for entry in plan.finals)
     if not plan.study.finals:
         wanted = len(plan.candidates) if plan.exhausted else plan.experiment.search.trials or 0
         unjudged: float = max(wanted - len(plan.study.search), 0)
@@ -54,7 +55,7 @@ class Display:
         self.plan, self.console = plan, console
         self.live = Live(console=console, auto_refresh=False, transient=True)
         self.shown_at = time.monotonic()
-        self.most_at_once = 1
+        self.most_at_once, self.was_waiting = 1, False
 
     def __enter__(self) -> "Display":
         self.plan.ledger.on_ended = self.ended
@@ -83,16 +84,20 @@ class Display:
     def say(self, line: str) -> None:
         self.console.print(Text(line), soft_wrap=True)
 
-    def tick(self, active: int) -> None:
+    def tick(self, active: int, wait_left: float) -> None:
         self.most_at_once = max(self.most_at_once, active)
+        waiting = self.plan.ledger.settings.wait_seconds - wait_left > PATIENCE_SECONDS
+        news, self.was_waiting = waiting and not self.was_waiting, waiting
         pause = REDRAW_SECONDS if self.console.is_terminal else LINE_SECONDS
-        if time.monotonic() - self.shown_at < pause:
+        if time.monotonic() - self.shown_at < pause and not news:
             return
         self.shown_at = time.monotonic()
+        deadline = f"Waiting for a worker; giving up in {duration(wait_left)} (wait_seconds)"
+        caption = deadline if waiting else self.outlook(active)
         if self.console.is_terminal:
-            self.live.update(self.table(active), refresh=True)
+            self.live.update(self.table(caption), refresh=True)
         else:
-            self.say(self.outlook(active))
+            self.say(caption)
 
     def outlook(self, active: int) -> str:
         """Time left, from each learner's own speed so far, or else the others'."""
@@ -112,9 +117,9 @@ class Display:
             )
         return f"{active} running; about {duration(seconds / self.most_at_once)} left"
 
-    def table(self, active: int) -> Table:
+    def table(self, caption: str) -> Table:
         columns = ("experiment", "learner", "", "trials", "seeds", "best (validation)")
-        table = Table(*columns, box=None, caption=self.outlook(active), caption_justify="left")
+        table = Table(*columns, box=None, caption=caption, caption_justify="left")
         for plan in self.plan.studies:
             done, total = steps_of(plan)
             trials = [self.plan.ledger.entries[each].trial for each in plan.study.search]

@@ -11,6 +11,7 @@ class Job:
     checkpoint: bytes | None = None
     pretrained: bytes | None = None  # the checkpoint of the stage that the spec names
     source: str | None = None  # of a learner that lives in the user's own file
+    code: str = ""  # the hash that the worker's code must have too
     rungs: tuple[int, ...] = ()  # steps after which the driver may stop the trial
     checkpoint_seconds: float = 30.0
 

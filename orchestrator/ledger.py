@@ -5,9 +5,11 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from metatrail.orchestrator.config import Running
+from metatrail.orchestrator.errors import SweepError
 from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.provenance import code_hash
 from metatrail.orchestrator.records import Progress, Status, Trial, TrialSpec
@@ -44,7 +46,7 @@ class Ledger:
     def __init__(self, store: Store, running: Running) -> None:
         self.store, self.settings = store, running
         self.entries: dict[str, Entry] = {}
-        self.running: set[str] = set()
+        self.running: set[str] = set()  # with a worker, or reserved for one
         self.on_saved: Callable[[str], None] = lambda trial_id: None
         self.on_ended: Callable[[Entry], None] = lambda entry: None
         self._queue: list[tuple[int, int, str]] = []
@@ -93,15 +95,23 @@ class Ledger:
             heapq.heappop(self._queue)
         return False
 
-    def start_next(self) -> Job | None:
+    def count_waiting(self) -> int:
+        return sum(entry.has_work for entry in self.entries.values()) - len(self.running)
+
+    def reserve(self) -> Entry | None:
+        """The next trial to find a worker for. That can take minutes, so nothing is stored yet."""
         if not self.has_waiting:
             return None
-        entry = self.entries[heapq.heappop(self._queue)[-1]]
+        trial_id = heapq.heappop(self._queue)[-1]
+        self.running.add(trial_id)
+        return self.entries[trial_id]
+
+    def start(self, trial_id: str) -> Job:
+        entry = self.entries[trial_id]
         spec, now = entry.spec, now_ms()
         entry.trial = entry.trial or Trial(
             id=spec.id, spec=spec, created_ms=now, updated_ms=now, code=entry.code
         )
-        self.running.add(spec.id)
         self._save(entry, "running")
         stage = self.entries[spec.pretrained].trial if spec.pretrained else None
         return Job(
@@ -109,6 +119,7 @@ class Ledger:
             checkpoint=self.store.checkpoint(entry.trial),
             pretrained=self.store.checkpoint(stage) if stage else None,
             source=entry.source,
+            code=entry.code,
             rungs=entry.rungs,
             checkpoint_seconds=self.settings.checkpoint_seconds,
         )
@@ -135,19 +146,22 @@ class Ledger:
         """A worker has let go of the trial: at its end, at a rung, or through a failure."""
         entry = self.entries[trial_id]
         self.running.discard(trial_id)
-        assert entry.trial is not None
-        if error and entry.has_work:
+        if entry.trial and error and entry.has_work:
             self._failures[trial_id] += 1
             entry.given_up = self._failures[trial_id] > self.settings.retries
             entry.trial.error, entry.step = error, entry.progress.step
-        if entry.trial.status == "running":
+        if entry.trial and entry.trial.status == "running":
             self._save(entry, "failed" if entry.given_up else "paused")
         self.allow(trial_id, entry.until)
 
     def pause_all(self) -> None:
-        """The driver is leaving, so nothing runs any more."""
-        for trial_id in list(self.running):
-            self.release(trial_id)
+        """The driver is leaving, perhaps in the middle of an update: only what is stored counts."""
+        for trial in filter(None, map(self.store.trial, self.running)):
+            if trial.status == "running":
+                trial.status = "paused"
+                with suppress(SweepError):  # as after a kill, the next run mends the status
+                    self.store.save_trial(trial)
+                self.on_saved(trial.id)
 
     def _save(self, entry: Entry, status: Status, checkpoint: bytes | None = None) -> None:
         assert entry.trial is not None

@@ -5,15 +5,16 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
+from metatrail.orchestrator import joining
 from metatrail.orchestrator.config import Config, ExperimentConfig
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.placement import local_gpu_share
 from metatrail.orchestrator.plan import first_spec
 from metatrail.orchestrator.provenance import code_hash
 from metatrail.orchestrator.records import Trial
 from metatrail.orchestrator.store import Store
 
 WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
-SHARE_OF_A_GPU = 0.25  # small steps leave a card idle, so four trials share one
 
 
 def check_folder(store: Store) -> None:
@@ -23,14 +24,15 @@ def check_folder(store: Store) -> None:
         for name in WRITTEN_OVER:
             if (store.folder / name).exists():
                 raise Refusal(
-                    f"{store.folder} is no sweep, and its {name} would be written over. "
+                    f"{store.place} is no sweep, and its {name} would be written over. "
                     "Choose another out=."
                 )
 
 
 def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
     check_learners(config, surveys)
-    local_gpu_share(config.running.gpus_per_trial)
+    if not joining.is_wanted():  # a cluster's GPUs may not have been started yet
+        local_gpu_share(config.running.gpus_per_trial)
 
 
 def with_stages(config: Config) -> list[ExperimentConfig]:
@@ -89,20 +91,6 @@ def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
                     f"learner.{name}.head=trained fits only {spec.data.outputs} ways. "
                     f"Set data.test_ways=[{spec.data.outputs}]."
                 )
-
-
-def local_gpu_share(wanted: float | None) -> tuple[int, float]:
-    """This machine's GPUs, and each trial's share of one."""
-    import torch
-
-    gpus = torch.cuda.device_count() if wanted != 0 else 0
-    if wanted and not gpus:
-        build = "" if torch.backends.cuda.is_built() else " (this PyTorch is a CPU build)"
-        raise Refusal(
-            f"gpus_per_trial={wanted:g}, but PyTorch finds no GPU here{build}.\n"
-            "Leave the key out to use the CPU, or submit to a cluster that has one."
-        )
-    return gpus, wanted or (SHARE_OF_A_GPU if gpus else 0.0)
 
 
 def settle_code_changes(config: Config, store: Store) -> None:

@@ -1,10 +1,13 @@
-"""A hash of the code behind a learner's results, so that two versions are never mixed silently."""
+"""The code behind a result: its hash, and the copy that workers run. Versions are never mixed."""
 
 import ast
 import hashlib
+import shutil
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 
+PACKAGES = ("algorithms", "configs", "datasets", "orchestrator")
 LOOP = "metatrail.orchestrator.trial"
 # Only these can change a number. A data set's fingerprint covers the way that it is decoded.
 FOLLOWED = (
@@ -28,6 +31,18 @@ def code_hash(target: str, source: str | None = None) -> str:
             found[module], imported = digest(text)
             waiting += imported
     return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:12]
+
+
+def copy_code(folder: Path) -> Path:
+    """This Metatrail as one package inside `folder`, without any data that lies among its files."""
+    for package in PACKAGES:
+        source = Path(str(files(f"metatrail.{package}")))
+        for path in source.rglob("*"):
+            if path.suffix in {".py", ".pyc", ".yaml", ".jinja"}:
+                target = folder / "metatrail" / package / path.relative_to(source)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, target)
+    return folder / "metatrail"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Ray Tune runs the plan: its searcher hands out jobs, and its scheduler stores what comes back.
+"""Ray Tune runs the plan: its searcher hands out trials, and its scheduler stores what comes back.
 
 A Tune trial is one stretch of one of our trials. Tune's own checkpoints, retries and restore are
 not used: they need a shared disk, and lose the work since Tune's last snapshot.
@@ -8,8 +8,12 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+from unittest import mock
 
 import ray
 from ray import tune
@@ -18,160 +22,194 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from metatrail.datasets.catalog import Data
-from metatrail.orchestrator.jobs import Job, Update
+from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.plan import Plan
+from metatrail.orchestrator.stretch import Stretch
 
+MOST_PENDING = 64  # trials that ask for a worker at once; the autoscaler sizes the cluster by them
+SPARE_SECONDS = 60.0  # how long idle workers are kept for the next rung, before their nodes may go
+ALL = 1_000_000
 TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints even at verbose=0
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # with it, an interrupted run looks like a finished one
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_MAX_PENDING_TRIALS_PG": str(MOST_PENDING),
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
 }
 
-Content = TypeVar("Content")
+Tick = Callable[[int, float], None]
+"""Often told how many trials run and, while none does, the seconds left to wait for a worker."""
 
 
-class Parcel(Generic[Content]):
-    """Carries bytes through Tune, which copies, prints and keeps every config and result."""
-
-    def __init__(self, content: Content) -> None:
-        self._content = [content]
-
-    def take(self) -> Content:
-        return self._content.pop()
-
-    def discard(self) -> None:
-        self._content.clear()
-
-    def __deepcopy__(self, memo: object) -> "Parcel[Content]":
-        return self
-
-    def __repr__(self) -> str:
-        return "parcel"
-
-
-class Stretch(tune.Trainable):
-    def setup(self, config: dict[str, Any], **data: Data) -> None:
-        self.data = data
-        self.reset_config(config)
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        from metatrail.orchestrator.worker import work
-
-        job: Job = new_config["job"].take()
-        self.updates = work(job, self.data[job.spec.experiment], bool(ray.get_gpu_ids()))
-        return True
-
-    def step(self) -> dict[str, Any]:
-        return {"update": Parcel(next(self.updates))}
+class Finished(BaseException):
+    """Ends Tune's loop at once. It would wait for each worker, and write and read a snapshot."""
 
 
 class Dispatcher(Searcher):
     def __init__(self, plan: Plan, workers: int | None) -> None:
         super().__init__()
-        self.plan, self.workers = plan, workers
+        self.plan, self.workers = plan, workers or ALL
         self.assigned: dict[str, str] = {}  # our trial, by Tune's
-        self.heard_at: dict[str, float] = {}
+        self.heard_at: dict[str, float] = {}  # of those that have a worker
+        self.fault: Exception | None = None
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:  # type: ignore[override]
         if self.plan.finished:
             return Searcher.FINISHED
-        full = self.workers is not None and len(self.assigned) >= self.workers
-        if full or (job := self.plan.ledger.start_next()) is None:
+        if len(self.assigned) >= self.workers or (entry := self.plan.ledger.reserve()) is None:
             return None
-        self.assigned[trial_id] = job.spec.id
-        return {"job": Parcel(job)}
+        self.assigned[trial_id] = entry.spec.id
+        return {"trial": entry.spec.id, "options": entry.spec.learner.options}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def forget(self, trial_id: str) -> None:
+        self.assigned.pop(trial_id, None)
         self.heard_at.pop(trial_id, None)
 
-    def get_state(self) -> dict[str, Any]:
-        return {}  # the store is the state
+    @contextmanager
+    def keeping_faults(self) -> Iterator[None]:
+        """Tune would wrap our errors or blame the trial, so the watcher raises them later."""
+        try:
+            yield
+        except Exception as error:
+            self.fault = self.fault or error
 
     def save(self, checkpoint_path: str) -> None:
-        pass
+        pass  # the store is the state
 
 
 class Recorder(FIFOScheduler):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__()
         self.dispatcher = dispatcher
-        self.fault: Exception | None = None
+        self.controller: Any = None
+        self.spare: Any = None  # the resources for which Tune has been told to keep idle workers
+        self.needed_at = 0.0
+
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        """Pending trials start in order anyway. The default reads all past trials at each step."""
+        self.controller = tune_controller
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: Any) -> str:
-        update: Update = result["update"].take()
-        dispatcher = self.dispatcher
+        dispatcher, update = self.dispatcher, result["update"].take()
         dispatcher.heard_at[trial.trial_id] = time.monotonic()
-        try:
+        with dispatcher.keeping_faults():
             if dispatcher.plan.record(dispatcher.assigned[trial.trial_id], update):
                 return self.CONTINUE
-        except Exception as error:  # Tune would hide its type; the watcher raises it
-            self.fault = error
-        del dispatcher.assigned[trial.trial_id]
+        dispatcher.forget(trial.trial_id)
+        self.keep_idle_workers(trial.placement_group_factory)
         return self.STOP
+
+    def keep_idle_workers(self, resources: Any) -> None:
+        """Tune keeps one. The others would load PyTorch and the data again after every wait."""
+        self.needed_at = time.monotonic()
+        if self.spare is None:
+            self.spare = resources
+            self.controller._actor_cache.increase_max(resources, ALL)
+
+    def dismiss_idle_workers(self) -> None:
+        if self.spare and time.monotonic() - self.needed_at > SPARE_SECONDS:
+            self.controller._actor_cache.decrease_max(self.spare, ALL)
+            self.spare = None
 
 
 class Watcher(tune.Callback):
-    """Notices dead and stalled workers, and keeps the display alive."""
+    """Hands each worker its job, and notices workers that die, stall or never come."""
 
-    def __init__(self, recorder: Recorder, tick: Callable[[int], None]) -> None:
-        self.recorder, self.dispatcher, self.tick = recorder, recorder.dispatcher, tick
-        self.live: dict[str, TuneTrial] = {}
+    def __init__(self, recorder: Recorder, needs: str, tick: Tick) -> None:
+        self.recorder, self.dispatcher = recorder, recorder.dispatcher
+        self.plan, self.settings = self.dispatcher.plan, self.dispatcher.plan.ledger.settings
+        self.needs, self.tick = needs, tick
+        self.actors: dict[str, Any] = {}
         self.stalled: set[str] = set()
+        self.false_starts: Counter[str] = Counter()
+        self.most_at_once, self.busy_at = 0, time.monotonic()
 
     def on_trial_start(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        trial.config["job"].discard()
-        self.live[trial.trial_id] = trial
-        self.dispatcher.heard_at[trial.trial_id] = time.monotonic()
+        dispatcher = self.dispatcher
+        actor: Any = trial.temporary_state.ray_actor
+        self.actors[trial.trial_id], dispatcher.heard_at[trial.trial_id] = actor, time.monotonic()
+        self.most_at_once = max(self.most_at_once, len(self.actors))
+        ours = dispatcher.assigned[trial.trial_id]
+        del self.false_starts[ours]
+        with dispatcher.keeping_faults():
+            actor.begin.remote(self.plan.ledger.start(ours))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        self.live.pop(trial.trial_id, None)
+        self.actors.pop(trial.trial_id, None)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: TuneTrial, **info: Any) -> None:
-        self.live.pop(trial.trial_id, None)
-        if (ours := self.dispatcher.assigned.pop(trial.trial_id, None)) is None:
+        started = self.actors.pop(trial.trial_id, None) is not None
+        if (ours := self.dispatcher.assigned.get(trial.trial_id)) is None:
             return
-        limit = self.dispatcher.plan.ledger.settings.stall_seconds
+        self.dispatcher.forget(trial.trial_id)
+        detail = str(trial.get_error() or "").strip()
         cause = (
-            f"It stalled: no sign of life for {limit:g} s (stall_seconds)"
+            f"It stalled: no sign of life for {self.settings.stall_seconds:g} s (stall_seconds)"
             if trial.trial_id in self.stalled
             else "Its worker died: it was killed, ran out of memory or lost its node"
         )
-        self.dispatcher.plan.release(ours, f"{cause}\n\n{trial.get_error() or ''}")
+        with self.dispatcher.keeping_faults():
+            self.plan.release(ours, f"{cause}\n\n{detail}" if started else "")
+            self.false_starts[ours] += not started
+            # Each idle worker of a lost node is found dead only when a trial is sent to it.
+            if self.false_starts[ours] > self.settings.retries + self.most_at_once:
+                raise SweepError(f"Workers fail as they start. The last one said:\n{detail}")
 
     def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        if self.recorder.fault:
-            raise self.recorder.fault
-        overdue = time.monotonic() - self.dispatcher.plan.ledger.settings.stall_seconds
-        for tune_id, trial in self.live.items():
-            if self.dispatcher.heard_at.get(tune_id, overdue) < overdue:
+        if self.dispatcher.fault:
+            raise self.dispatcher.fault
+        if self.plan.finished:
+            self.recorder.controller._actor_manager.cleanup()  # kills the idle workers
+            raise Finished
+        now = time.monotonic()
+        for tune_id, heard_at in self.dispatcher.heard_at.items():
+            if now - heard_at > self.settings.stall_seconds and tune_id not in self.stalled:
                 self.stalled.add(tune_id)
-                self.dispatcher.heard_at.pop(tune_id)
-                ray.kill(trial.temporary_state.ray_actor)
-        self.tick(len(self.live))
+                ray.kill(self.actors[tune_id])
+        self.recorder.dismiss_idle_workers()
+        self.busy_at = now if self.actors else self.busy_at
+        left = self.busy_at + self.settings.wait_seconds - now
+        if left < 0:
+            raise (SweepError if self.most_at_once else Refusal)(
+                f"No worker with {self.needs} came within {self.settings.wait_seconds:g} s.\n"
+                "`ray status` and `ray monitor` say why. Run the command again to go on; "
+                "wait_seconds= waits longer, and gpus_per_trial=0 uses CPUs."
+            )
+        self.tick(len(self.actors), left)
 
 
 def run_plan(
-    plan: Plan, data: dict[str, Data], gpus_per_trial: float, tick: Callable[[int], None]
+    plan: Plan, data: dict[str, Data], gpus_per_trial: float, workers: int | None, tick: Tick
 ) -> None:
-    """Run until the plan is finished. `tick` is often told how many trials are running."""
+    """Run until the plan is finished, with at most `workers` trials at a time."""
     os.environ.update(TUNE_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    dispatcher = Dispatcher(plan, plan.ledger.settings.workers)
-    recorder = Recorder(dispatcher)
+    recorder = Recorder(Dispatcher(plan, workers))
+    needs = f"{gpus_per_trial:g} of a GPU" if gpus_per_trial else "a free CPU"
     trainable = tune.with_parameters(Stretch, **data)
-    with tempfile.TemporaryDirectory() as scratch:
+    # Tune gives its actors a runtime environment of their own. That copies AWS credentials into
+    # Ray's logs, and starts each in a new process instead of one that is ready.
+    plain_actor = cache(lambda _, trainable: ray.remote(trainable))
+    with (
+        mock.patch("ray.tune.execution.class_cache._ActorClassCache.get", plain_actor),
+        tempfile.TemporaryDirectory() as scratch,
+        suppress(Finished),
+    ):
         tune.run(
             tune.with_resources(trainable, {"cpu": 1, "gpu": gpus_per_trial}),
             name="metatrail",
-            search_alg=dispatcher,
+            search_alg=recorder.dispatcher,
             scheduler=recorder,
-            callbacks=[Watcher(recorder, tick)],
+            callbacks=[Watcher(recorder, needs, tick)],
             num_samples=-1,
             reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,  # by default, its options
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             storage_path=scratch,
             raise_on_failed_trial=False,

@@ -25,7 +25,7 @@ def print_status(store: Store, console: Console) -> None:
             table.add_row(*map(Text, cells))
     paused = "paused; run the same command again to go on"
     state = "running" if driven else paused if unfinished else "finished"
-    console.print(Text(f"{store.folder}: {state}"), soft_wrap=True)
+    console.print(Text(f"{store.place}: {state}"), soft_wrap=True)
     console.print(Text(" ".join(["metatrail run", *sweep.overrides])), soft_wrap=True)
     console.print(table)
     if summary_rows(store) or not unfinished:

@@ -14,13 +14,17 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.records import FORMAT, Checkpoint, Sweep, Trial
+
+if TYPE_CHECKING:
+    from metatrail.orchestrator.bucket import Bucket
 
 KEPT_CHECKPOINTS = 2  # the second serves if the newest turns out to be damaged
 
@@ -39,7 +43,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
         raise SweepError(
             f"Could not write {path}: {error.strerror}.\n"
@@ -47,13 +51,45 @@ def write_atomically(path: Path, content: bytes) -> None:
         ) from error
 
 
+def working_copy(uri: str) -> Path:
+    """Where this machine keeps its copy of a sweep in S3."""
+    if not uri.startswith("s3://") or "@" in uri or "?" in uri:
+        raise Refusal(
+            "A sweep lies in a folder or at s3://BUCKET/PATH, with no user, password or query.\n"
+            "Give those through AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+        )
+    server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    name = hashlib.sha256(f"{server} {uri}".encode()).hexdigest()[:16]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache.resolve() / "metatrail" / "s3" / name
+
+
 class Store:
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder).expanduser().resolve()
+    def __init__(self, place: Path | str) -> None:
+        self.bucket: Bucket | None = None
+        if "://" not in str(place):
+            self.folder = Path(place).expanduser().resolve()
+            self.place = str(self.folder)
+            return
+        from metatrail.orchestrator import bucket
+
+        self.place = str(place).rstrip("/")
+        self.folder = working_copy(self.place)
+        self.bucket = bucket.Bucket(self.place, self.folder)
+        if not self._is_locked_here():  # else a driver here keeps the copy current
+            with self.locked():
+                self.bucket.pull()
 
     def write(self, name: str, content: bytes) -> None:
         """Any file of the sweep, such as `summary.csv`."""
         write_atomically(self.folder / name, content)
+        if self.bucket:
+            self.bucket.push(name)
+
+    def adopt(self, folder: str) -> None:
+        """Take in files that were written straight into `self.folder`, such as a model."""
+        if self.bucket:
+            self.bucket.push_missing(folder)
 
     @property
     def _lock(self) -> FileLock:
@@ -61,14 +97,14 @@ class Store:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The system drops the lock when its holder dies."""
+        """Be the only writer of the folder. The system drops the lock when its holder dies."""
         lock = self._lock
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=True, timeout=0.5)  # `is_locked` holds it for an instant
         except Timeout:
             raise Refusal(
-                f"Another metatrail is working in {self.folder}.\n"
+                f"Another metatrail is working in {self.place}.\n"
                 "Wait for it, watch it with `metatrail status`, or choose another out=."
             ) from None
         except OSError as error:
@@ -78,7 +114,18 @@ class Store:
         finally:
             lock.release()
 
+    @contextmanager
+    def driven(self) -> Iterator[None]:
+        """Be the sweep's only driver, on any machine."""
+        with self.locked(), self.bucket.lease() if self.bucket else nullcontext():
+            if self.bucket:
+                self.bucket.pull()  # another driver may have written until now
+            yield
+
     def is_locked(self) -> bool:
+        return self._is_locked_here() or bool(self.bucket and self.bucket.holder())
+
+    def _is_locked_here(self) -> bool:
         try:
             with self._lock:
                 return False
@@ -93,18 +140,18 @@ class Store:
     def sweep(self) -> Sweep:
         path = self.folder / "sweep.json"
         if not self.has_sweep():
-            raise Refusal(f"{self.folder} holds no sweep: it has no sweep.json.")
+            raise Refusal(f"{self.place} holds no sweep: it has no sweep.json.")
         try:
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise Refusal(
-                    f"{self.folder} was written in format {content['format']}, and this version "
+                    f"{self.place} was written in format {content['format']}, and this version "
                     f"reads up to format {FORMAT}. Upgrade Metatrail; nothing was changed."
                 )
             return Sweep.model_validate(content)
         except (ValueError, KeyError, TypeError):
             raise Refusal(
-                f"{path} is damaged. Delete it and run the sweep's command again: "
+                f"{self.place}/sweep.json is damaged. Delete it and run the sweep's command again: "
                 "the trials are stored apart from it."
             ) from None
 
@@ -123,12 +170,13 @@ class Store:
             return None
         except ValueError:
             raise Refusal(
-                f"{path} is damaged. Delete its folder, and the next run will redo that one trial."
+                f"{self.place}/trials/{trial_id}/trial.json is damaged. "
+                "Delete its folder, and the next run will redo that one trial."
             ) from None
 
     def save_trial(self, trial: Trial, checkpoint: bytes | None = None) -> None:
         """Write the record, and with it a new checkpoint; drop those that it no longer names."""
-        folder = f"trials/{trial.id}"
+        folder, before = f"trials/{trial.id}", self.trial(trial.id) if self.bucket else None
         if checkpoint is not None:
             digest = hashlib.sha256(checkpoint).hexdigest()
             newest = Checkpoint(file=f"{digest[:16]}.safetensors", sha256=digest)
@@ -140,17 +188,30 @@ class Store:
         for path in (self.folder / folder).iterdir():
             if path.name not in named and path.suffix in {".safetensors", ".partial"}:
                 path.unlink()
+        if self.bucket and before:
+            for file in {stored.file for stored in before.checkpoints} - named:
+                self.bucket.delete(f"{folder}/{file}")
 
     def checkpoint(self, trial: Trial) -> bytes | None:
         """The newest checkpoint that is whole."""
         for stored in trial.checkpoints:
-            path = self.folder / "trials" / trial.id / stored.file
-            content = path.read_bytes() if path.is_file() else b""
-            if hashlib.sha256(content).hexdigest() == stored.sha256:
+            name = f"trials/{trial.id}/{stored.file}"
+            content = self._whole(name, stored.sha256)
+            if content is None and self.bucket:
+                self.bucket.fetch(name)
+                content = self._whole(name, stored.sha256)
+            if content is not None:
                 return content
         return None
 
+    def _whole(self, name: str, sha256: str) -> bytes | None:
+        path = self.folder / name
+        content = path.read_bytes() if path.is_file() else b""
+        return content if hashlib.sha256(content).hexdigest() == sha256 else None
+
     def set_aside(self, trial: Trial) -> None:
-        replaced = self.folder / "replaced"
-        replaced.mkdir(exist_ok=True)
-        (self.folder / "trials" / trial.id).rename(replaced / f"{trial.id}-{trial.created_ms}")
+        old, new = f"trials/{trial.id}", f"replaced/{trial.id}-{trial.created_ms}"
+        if self.bucket:
+            self.bucket.move(old, new)
+        (self.folder / "replaced").mkdir(exist_ok=True)
+        (self.folder / old).rename(self.folder / new)

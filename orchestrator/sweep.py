@@ -10,10 +10,11 @@ from rich.text import Text
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
-from metatrail.orchestrator import preflight, runtime
+from metatrail.orchestrator import preflight
 from metatrail.orchestrator.config import Config
 from metatrail.orchestrator.display import Display
 from metatrail.orchestrator.ledger import Entry, Ledger
+from metatrail.orchestrator.placement import machines
 from metatrail.orchestrator.plan import Plan
 from metatrail.orchestrator.records import ModelCard
 from metatrail.orchestrator.store import Store
@@ -28,10 +29,10 @@ def run_sweep(config: Config, console: Console) -> bool:
     preflight.check_folder(store)
     surveys = preflight.survey_data(config)
     if not store.has_sweep() or config.overrides != store.sweep().overrides:
-        preflight.check_machine(
-            config, surveys
-        )  # an accepted command is spared the import of PyTorch
-    with store.locked():
+        # A command that was accepted before is spared the import of PyTorch.
+        preflight.check_machine(config, surveys)
+    with store.driven():
+        preflight.check_folder(store)  # it may have changed before the lock was ours
         preflight.settle_code_changes(config, store)
         plan = Plan(config, surveys, Ledger(store, config.running))
         plan.advance()
@@ -53,34 +54,38 @@ def run_sweep(config: Config, console: Console) -> bool:
             f"{left_out} stored trials ran with other settings or data, and are left out."
         )
     closing.append(f"Report: {store.folder / 'report.html'}")
-    closing.append(f"Browse: metatrail ui {shlex.quote(str(config.out))}")
+    closing.append(f"Browse: metatrail ui {shlex.quote(config.out)}")
     console.print(Text("\n".join(closing)), soft_wrap=True)
     return not any(study.study.problem for study in plan.studies)
 
 
 def train(config: Config, plan: Plan, surveys: dict[str, Survey], console: Console) -> None:
     preflight.check_learners(config, surveys)
-    gpus, share = preflight.local_gpu_share(config.running.gpus_per_trial)
     with Display(plan, console) as display:
-        display.say(f"Sweep {config.name} in {plan.ledger.store.folder}; Ctrl-C pauses it.")
-        with runtime.connect(gpus=gpus):
+        display.say(f"Sweep {config.name} in {plan.ledger.store.place}; Ctrl-C pauses it.")
+        with machines(config.running) as found:
+            display.say(found.description)
+            data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
+            found.warm_up(plan.ledger.count_waiting())
             from metatrail.orchestrator.scheduling import run_plan
 
-            data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
-            run_plan(plan, data, share, display.tick)
+            run_plan(plan, data, found.share, found.workers, display.tick)
 
 
 def export_models(config: Config, plan: Plan, surveys: dict[str, Survey]) -> None:
     for study in plan.studies:
-        folder = plan.ledger.store.folder / "models" / study.study.learner
-        if study.study.problem or holds_model(folder, study.finals[0]):
+        if study.study.problem:
             continue
-        from metatrail.orchestrator.export import exported
+        store, name = plan.ledger.store, f"models/{study.study.learner}"
+        if not holds_model(store.folder / name, study.finals[0]):
+            from metatrail.orchestrator.export import exported
 
-        survey = surveys[study.experiment.name]
-        with runtime.connect() if catalog.needs_ray(survey, config.cache) else nullcontext():
-            data = catalog.load(survey, config.cache)
-        exported(study, study.finals[0], survey, data).save(folder)
+            survey = surveys[study.experiment.name]
+            needs_ray = catalog.needs_ray(survey, config.cache)
+            with machines(config.running) if needs_ray else nullcontext():
+                data = catalog.load(survey, config.cache)
+            exported(study, study.finals[0], survey, data).save(store.folder / name)
+        store.adopt(name)
 
 
 def holds_model(folder: Path, entry: Entry) -> bool:

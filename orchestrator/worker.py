@@ -10,6 +10,7 @@ import torch
 from metatrail.algorithms.allocator import keep_freed_memory
 from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.jobs import Job, Update
+from metatrail.orchestrator.provenance import code_hash
 from metatrail.orchestrator.trial import run_trial
 
 
@@ -18,9 +19,11 @@ def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     keep_freed_memory()
     node = socket.gethostname()
     try:
+        if job.code != (found := code_hash(job.spec.learner.target, job.source)):
+            raise RuntimeError(f"{node} has the code {found}, and the driver {job.code}")
         device = torch.cuda.get_device_name() if use_gpu else "cpu"
         for update in run_trial(job, data, "cuda" if use_gpu else "cpu"):
             yield replace(update, node=node, device=device)
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}")
+        yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}", node=node)

@@ -1,6 +1,8 @@
 """The search and its bookkeeping, with a stand-in trial loop whose scores are known."""
 
+import itertools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -147,6 +149,33 @@ def test_a_damaged_last_checkpoint_of_the_exported_run_is_made_again(tmp_path):
     plan, started = run(tmp_path, "search.trials=1")
     assert started == [first]
     assert plan.ledger.store.checkpoint(plan.ledger.entries[first].trial) == b"5"
+
+
+@pytest.mark.parametrize("leaves_in_order", [False, True], ids=["killed", "interrupted"])
+def test_a_stop_in_the_middle_of_any_write_changes_nothing(tmp_path, monkeypatch, leaves_in_order):
+    settings = ["search.trials=3", "seeds=1"]
+    monkeypatch.setattr(os, "fsync", lambda file: None)
+    expected = picture(run(tmp_path / "unbroken", *settings)[0])
+    for last in itertools.count():
+        plan, data = toy_plan(tmp_path / str(last), ["nt"], *settings)
+        writes = itertools.count()
+
+        def cut_short(file, last=last, writes=writes):
+            if next(writes) == last:
+                os.ftruncate(file, 1)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(os, "fsync", cut_short)
+        try:
+            drive(plan, data, loop=scripted)
+            break
+        except KeyboardInterrupt:
+            if leaves_in_order:
+                plan.ledger.pause_all()
+        resumed, _ = run(tmp_path / str(last), *settings)
+        assert picture(resumed) == expected
+        assert resumed.ledger.store.checkpoint(resumed.studies[0].finals[0].trial) == b"5"
+    assert last > 20
 
 
 def failing(when):

@@ -142,7 +142,8 @@ def drive(plan, data, workers=1, random=None, stop_after=None, loop=run_trial):
     """What Tune does, in this process: `workers` trials advance in a random interleaving."""
     active, started = {}, []
     while not plan.finished and stop_after != 0:
-        while len(active) < workers and (job := plan.ledger.start_next()):
+        while len(active) < workers and (entry := plan.ledger.reserve()):
+            job = plan.ledger.start(entry.spec.id)
             active[job.spec.id] = loop(job, data)
             started.append(job.spec.id)
         trial_id = list(active)[random.integers(len(active)) if random else 0]

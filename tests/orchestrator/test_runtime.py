@@ -1,0 +1,105 @@
+"""Which Ray a command uses, and what a cluster supplies."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import PATIENCE, environment
+
+from metatrail.orchestrator import config, joining, runtime
+from metatrail.orchestrator.errors import Refusal
+
+DECLARED_GPU = """
+import os, sys
+from dataclasses import replace
+from toy_problems import toy_plan
+from metatrail.orchestrator import config, placement, runtime, scheduling
+
+class Pretending(scheduling.Stretch):
+    def begin(self, job):
+        import ray
+        from metatrail.orchestrator.worker import work
+
+        def on_the_cpu(job, data, use_gpu):
+            share = ray.get_runtime_context().get_assigned_resources().get("GPU")
+            device = f"{use_gpu} {share} {os.environ['CUDA_VISIBLE_DEVICES']}"
+            return (replace(update, device=device) for update in work(job, data, False))
+
+        self.work = on_the_cpu
+        super().begin(job)
+
+scheduling.Stretch, counts = Pretending, []
+plan, data = toy_plan(sys.argv[1], ["nt"], "search.trials=1", "seeds=4")
+with runtime.connect(cpus=3, gpus=1), placement.machines(config.Running(gpus_per_trial=0.5)) as on:
+    tick = lambda active, left: counts.append(active)
+    scheduling.run_plan(plan, {"folder_stream": data}, on.share, on.workers, tick)
+    by_default = placement.machines(config.Running()).__enter__().share
+print(*{entry.trial.device for entry in plan.ledger.entries.values()}, max(counts) <= 2, by_default)
+"""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    return tmp_path
+
+
+def test_a_head_supplies_defaults_that_arguments_override(home, monkeypatch):
+    assert (joining.address(), config.load([]).name) == (None, "demo")
+    (home / "metatrail-cluster.yaml").write_text("{experiment: papers, gpus_per_trial: 0.25}")
+    loaded = config.load([])
+    assert (joining.address(), loaded.name, loaded.running.gpus_per_trial) == (
+        "auto",
+        "papers",
+        0.25,
+    )
+    loaded = config.load(["experiment=regression", "gpus_per_trial=0"])
+    assert (loaded.name, loaded.running.gpus_per_trial) == ("regression", 0)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    assert (joining.address(), config.load([]).name) == (None, "demo")
+
+
+def test_a_cluster_that_does_not_answer_is_refused(home, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setattr("ray._private.services.canonicalize_bootstrap_address", str)
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with pytest.raises(Refusal, match="none answers"):
+            joining.reachable_address()
+        monkeypatch.setenv("RAY_ADDRESS", f"http://{address}")
+        with pytest.raises(Refusal, match="ray job submit"):
+            joining.reachable_address()
+
+
+def test_a_jobs_results_do_not_lie_in_the_folder_that_ray_deletes(home, monkeypatch):
+    (unpacked := home / "session/runtime_resources/working_dir_files/job").mkdir(parents=True)
+    monkeypatch.chdir(unpacked)
+    assert config.load([]).out == str(home / "runs/demo")
+    assert config.load(["out=/elsewhere"]).out == "/elsewhere"
+
+
+def test_only_the_scratch_folders_of_dead_runs_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime, "LONGEST_TEMP_PATH", 1000)
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    for file in ("metatrail-dead/claimed", "metatrail-notes/mine.txt"):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).touch()
+    with runtime.scratch_folder() as first, runtime.scratch_folder() as second:
+        assert set(tmp_path.iterdir()) == {first, second, tmp_path / "metatrail-notes"}
+
+
+@pytest.mark.ray
+def test_trials_share_a_declared_gpu(tmp_path):
+    ran = subprocess.run(
+        [sys.executable, "-c", DECLARED_GPU, tmp_path],
+        cwd=Path(__file__).parents[1] / "support",
+        env=environment(CUDA_VISIBLE_DEVICES="0"),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert ran.stdout == "True 0.5 0 True 0.25\n", ran.stderr

@@ -1,0 +1,31 @@
+"""Whole sweeps in this process: everything but Ray is real."""
+
+import io
+
+from rich.console import Console
+from toy_problems import drive
+
+from metatrail.datasets import catalog
+from metatrail.orchestrator import config, sweep
+from metatrail.orchestrator.worker import work
+
+REGRESSION = ["experiment=regression", "budget=smoke", "learners=[maml]", "checkpoint_seconds=0"]
+
+
+def run_here(monkeypatch, *overrides, stop_after=None):
+    """The ids of the trials that were started. `stop_after` so many updates, it is interrupted."""
+    started = []
+
+    def train(loaded, plan, surveys, console):
+        data = {name: catalog.load(survey, loaded.cache) for name, survey in surveys.items()}
+
+        def loop(job, data):
+            return work(job, data[job.spec.experiment], use_gpu=False)
+
+        started.extend(drive(plan, data, stop_after=stop_after, loop=loop))
+        if not plan.finished:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(sweep, "train", train)
+    assert sweep.run_sweep(config.load(overrides), Console(file=io.StringIO()))
+    return started
