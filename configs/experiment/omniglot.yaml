@@ -2,6 +2,6 @@
 defaults: [_few_shot, _self_]
 about: handwritten characters, trained 5-way and tested up to 50-way
 data: {source: omniglot, ways: 5, test_ways: [5, 10, 20, 50]}
-training: {meta_batch: 8}
+training: {steps: 3000, meta_batch: 8}
 at_budget:
   paper: {network: {width: 64}, training: {meta_batch: 32}}

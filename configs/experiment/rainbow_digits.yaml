@@ -2,7 +2,6 @@
 defaults: [_online, _self_]
 about: a short Rainbow stream of scikit-learn's handwritten digits; needs no download
 data: {source: rainbow_digits}
-seeds: 2
 search: {trials: 4}
 network: {width: 16, depth: 3}
 training: {finetune_steps: 20, finetune_batch_size: 20}

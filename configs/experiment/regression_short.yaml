@@ -1,7 +1,6 @@
 # @package _global_
 defaults: [regression, _self_]
 about: the regression at a length that suits the demo
-seeds: 2
 search: {trials: 4}
 training: {steps: 200, validation_episodes: 50, test_episodes: 100, variant_episodes: 100}
 learner:

@@ -3,8 +3,8 @@ about: MAML on a buffer of all tasks so far
 kind: online
 replays: true
 beta3: 0.002
-beta4: 0.03
-beta5: 0.002
+beta4: 0.1
+beta5: 0.004
 meta_steps: 20
 meta_batch: 4
 inner_steps: 1

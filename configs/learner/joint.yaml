@@ -4,7 +4,7 @@ kind: online
 replays: true
 beta3: 0.002
 beta4: 0.03
-beta5: 0.002
+beta5: 0.004
 meta_steps: 20
 meta_batch: 4
 space:

@@ -6,7 +6,7 @@ beta1: 0.001
 beta2: 0.01
 beta3: 0.002
 beta4: 0.01
-beta5: 0.002
+beta5: 0.004
 search_steps: 10
 meta_steps: 16
 meta_batch: 1
