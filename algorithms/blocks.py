@@ -102,7 +102,7 @@ def adapter_block(
     hidden = features.bmm(weight.mT).relu().unflatten(-1, (blocks, -1)).transpose(1, 2)
     residual = (hidden @ out.unflatten(1, (blocks, -1))).transpose(1, 2)
     scale, shift = (each.reshape(tasks, 1, blocks, size) for each in (scale, shift))
-    mixed = features[:, :, None] * scale + shift + residual
+    mixed: Tensor = features[:, :, None] * scale + shift + residual
     return (mixed * (mixed.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).flatten(2)
 
 

@@ -15,7 +15,7 @@ from metatrail.algorithms.core import Batch, Weights
 from metatrail.algorithms.networks import Network, select, without
 from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
 
-Rates = float | Tensor | Mapping[str, float] | Weights
+Rates = float | Tensor | Mapping[str, float | Tensor]
 """One step size, or one for each weight by name."""
 
 
@@ -181,8 +181,7 @@ def adam(state: Trainable, slopes: Weights, rate: Rates) -> Trainable:
 
 def descend(objective: Objective, state: Trainable, rate: Rates, *inputs: Any) -> Step:
     """One Adam step on the objective's mean over tasks; a frequent one is recorded and replayed."""
-    run = REPLAYERS.get(state["steps"].device.type, counted_step)
-    step: Step
+    run: Callable[..., tuple[Step, int]] = REPLAYERS.get(state["steps"].device.type, counted_step)
     step, gradients = run(objective, rate, state, *inputs)
     meter.gradients += gradients
     return step

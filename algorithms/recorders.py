@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -75,7 +76,7 @@ def record_on_cpu(function: Flat, examples: list[Tensor]) -> Flat:
         script = torch.jit.trace(script, examples, check_trace=False)
 
     def replay(*inputs: Tensor) -> Any:
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch.jit.optimized_execution(False):
+        with torch._C._AutoDispatchBelowADInplaceOrView(), optimized_execution(False):
             return script(*inputs)
 
     for replayed, called in zip(replay(*examples), expected, strict=True):

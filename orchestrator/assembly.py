@@ -64,4 +64,4 @@ def build_learner(spec: TrialSpec, network: Network, source: str | None = None) 
     build: Any = learner_class(spec.learner.target, source)
     wanted = {field.name for field in fields(build)} if is_dataclass(build) else set()
     given = {name: value for name, value in provided.items() if name in wanted}
-    return build(**given, **spec.learner.options)  # type: ignore[operator]
+    return build(**given, **spec.learner.options)

@@ -21,7 +21,8 @@ SHORT_FORMS = {name: f"data.{name}" for name in ("samples", "ways", "shots", "ba
 
 def parse(arguments: Sequence[str]) -> Flat:
     """Later arguments win, and all of them win over the file named by `config=`."""
-    parser, given = OverridesParser.create(), {}
+    parser = OverridesParser.create()
+    given: Flat = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
         key = SHORT_FORMS.get(key.lstrip("+"), key.lstrip("+"))

@@ -2,6 +2,7 @@
 defaults: [_few_shot, _self_]
 about: your own images as few-shot episodes (images=PATH)
 data: {source: folder, size: 32}
+network: {depth: 4}
 learners: [hml, maml, protonet, finetune]
 at_budget:
   paper: {data: {size: 84}}

@@ -18,6 +18,8 @@ from metatrail.datasets.sources.tree import LAYOUTS, read_tree
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.splits import split_classes, split_images
 
+QUERIES = 5  # of a class, at most; more cost a CPU much and teach little
+
 Classes = list[ImageClass[Picture]]
 
 
@@ -81,7 +83,7 @@ def _episodes(request: Request, entries: list[Entry], facts: list[str], merge: b
     classes = split_classes(classes, WAYS)
     facts.append(f"Validation classes: {some((c.name for c in classes if c.validation), 20)}.")
     facts.append(f"Test classes: {some((c.name for c in classes if c.test), 20)}.")
-    return Listing(classes, facts=facts + copies)
+    return Listing(classes, queries=QUERIES, facts=facts + copies)
 
 
 def _classes(entries: Iterable[Entry]) -> Classes:
