@@ -109,6 +109,14 @@ class Network:
         weight = self.zeros(*shape) if start == "zero" else self.uniform(key / "head", *shape)
         return {"head.weight": weight, "head.bias": self.zeros(outputs)}
 
+    def new_omega(self) -> Weights:
+        """The identity. On a backbone's thousands of features, only its diagonal is a weight."""
+        ones = self.zeros(self.channels) + 1
+        return {
+            "omega.weight": ones if self.adapts_features else ones.diag(),
+            "omega.bias": ones * 0,
+        }
+
     def features(
         self, weights: Weights, inputs: Tensor, statistics: Sequence[Statistics] = ()
     ) -> Tensor:
@@ -195,7 +203,9 @@ class Network:
             if maps.shape[-1] > self.channels:
                 maps = self._mix(maps, weights.get(f"{layer}.mix"))
         assert isinstance(maps, Tensor)
-        if "omega.weight" in weights:
+        if "omega.weight" in weights and self.adapts_features:
+            maps = maps * weights["omega.weight"][:, None] + weights["omega.bias"][:, None]
+        elif "omega.weight" in weights:
             positions = maps.reshape(len(maps), -1, self.channels)
             moved = linear(positions, weights["omega.weight"], weights["omega.bias"])
             maps = moved.view(maps.shape)

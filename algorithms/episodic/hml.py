@@ -46,8 +46,7 @@ class HML:
             head = network.new_head(key / size, size, self.initial_head)
             weights |= {f"phi{size}.{name}": value for name, value in head.items()}
         if self.omega != "never":
-            weights["omega.weight"] = torch.eye(network.channels, device=network.device)
-            weights["omega.bias"] = network.zeros(network.channels)
+            weights |= network.new_omega()
         return trainable(weights)
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:

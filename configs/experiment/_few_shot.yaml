@@ -15,6 +15,6 @@ with_backbone:  # one adapter on its features, which are many and already good
   network: {depth: 1}
   training: {steps: 400}
   learner:
-    all: {alpha: 0.005, beta: 0.002, gamma: 0.0005, sharpness: 0.005}
+    all: {alpha: 0.005, beta: 0.002, gamma: 0.002, sharpness: 0.005}
     finetune: {alpha: 0.001}
     proto_maml: {alpha: 0.001}

@@ -1,5 +1,6 @@
 """The one suite that every learner passes."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -64,6 +65,15 @@ def test_online_learner_learns(name, shared_labels):
     data = stream_data(shared_labels)
     spec = with_options(toy_spec(name, data=data, phase="final"), beta5=0.03)
     assert last_update(spec, data).score > 75  # chance is 33
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_every_learner_runs_on_a_backbones_features(name):
+    pixels = toy_data(spec_of(name).kind)
+    red = pixels.inputs[..., 0].reshape(len(pixels.inputs), -1)
+    data = replace(pixels, inputs=(red.astype(np.float32) - 128) / 70)
+    spec = toy_spec(name, data=data)
+    assert last_update(spec, data).score > 75
 
 
 @pytest.mark.parametrize("name", ["osml", "ftml", "dpm", "hsml", "joint"])

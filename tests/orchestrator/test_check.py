@@ -49,7 +49,7 @@ def test_check_counts_estimates_and_draws_but_stores_no_trial(photos, experiment
     ],
 )
 def test_check_refuses_what_run_would(photos, override, says, capsys):
-    assert check(photos, "experiment=folder_few_shot", override) == 2
+    assert check(photos, "experiment=folder_few_shot", "learners=[hml]", override) == 2
     assert says in capsys.readouterr().err
     assert not (photos.parent / "out").exists()
 
