@@ -53,7 +53,6 @@ def join() -> Iterator[None]:
     from metatrail.orchestrator.provenance import copy_code
 
     os.environ.update(runtime.QUIET)
-    import ray
     from ray.exceptions import AuthenticationError
 
     found = reachable_address()
@@ -66,7 +65,7 @@ def join() -> Iterator[None]:
                 raise Refusal(f"Cannot join the Ray cluster at {found}: {error}") from None
             yield
         finally:
-            ray.shutdown()
+            runtime.shutdown()
 
 
 def reachable_address() -> str:

@@ -1,5 +1,6 @@
 """A private Ray on this machine, and what every connection to Ray has in common."""
 
+import gc
 import logging
 import os
 import secrets
@@ -36,7 +37,6 @@ def usable_cpus() -> int:
 def connect(cpus: int | None = None, gpus: int = 0) -> Iterator[None]:
     """An embedded Ray that listens on loopback, sends nothing elsewhere, and leaves nothing."""
     os.environ.update(QUIET)  # Ray reads some of these when it is imported
-    import ray
     from ray._private.utils import get_num_cpus
 
     cpus = cpus or min(usable_cpus(), int(get_num_cpus()))
@@ -62,7 +62,7 @@ def connect(cpus: int | None = None, gpus: int = 0) -> Iterator[None]:
                 )
             yield
         finally:
-            ray.shutdown()
+            shutdown()
             forget_token()
 
 
@@ -99,6 +99,19 @@ def init(**options: Any) -> None:
         mock.patch("ray._private.utils.get_entrypoint_name", return_value="metatrail run"),
     ):
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def shutdown() -> None:
+    """Ray ends the whole process if another thread's collection frees its objects meanwhile."""
+    import ray
+
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def forget_token() -> None:

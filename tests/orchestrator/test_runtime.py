@@ -38,6 +38,24 @@ with runtime.connect(cpus=3, gpus=1), placement.machines(config.Running(gpus_per
     by_default = placement.machines(config.Running()).__enter__().share
 print(*{entry.trial.device for entry in plan.ledger.entries.values()}, max(counts) <= 2, by_default)
 """
+BUSY_THREAD = """
+import threading, time, ray
+from metatrail.orchestrator import runtime
+
+def make_garbage():
+    while ray.is_initialized():
+        time.sleep(0.001)
+    while objects:
+        cycle = [objects.pop()]
+        cycle.append(cycle)
+        cycle = [[] for _ in range(3000)]
+        time.sleep(0.001)
+
+with runtime.connect(cpus=1):
+    objects = [ray.put(0) for _ in range(1000)]
+    threading.Thread(target=make_garbage, daemon=True).start()
+print("still here")
+"""
 
 
 @pytest.fixture
@@ -92,14 +110,25 @@ def test_only_the_scratch_folders_of_dead_runs_are_removed(tmp_path, monkeypatch
         assert set(tmp_path.iterdir()) == {first, second, tmp_path / "metatrail-notes"}
 
 
-@pytest.mark.ray
-def test_trials_share_a_declared_gpu(tmp_path):
+def printed(script, *arguments):
+    """In a process of its own, which has its own Ray."""
     ran = subprocess.run(
-        [sys.executable, "-c", DECLARED_GPU, tmp_path],
+        [sys.executable, "-c", script, *arguments],
         cwd=Path(__file__).parents[1] / "support",
         env=environment(CUDA_VISIBLE_DEVICES="0"),
         capture_output=True,
         text=True,
         timeout=PATIENCE,
     )
-    assert ran.stdout == "True 0.5 0 True 0.25\n", ran.stderr
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
+
+
+@pytest.mark.ray
+def test_trials_share_a_declared_gpu(tmp_path):
+    assert printed(DECLARED_GPU, tmp_path) == "True 0.5 0 True 0.25\n"
+
+
+@pytest.mark.ray
+def test_the_driver_survives_a_thread_that_collects_garbage_while_ray_ends():
+    assert printed(BUSY_THREAD) == "still here\n"
