@@ -1,0 +1,51 @@
+"""A sweep that an earlier version stored. Every later one must open it, so never make it anew."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from commands import mlflow_runs, summary
+from typer.testing import CliRunner
+
+from metatrail.orchestrator import cli
+from metatrail.orchestrator.model import load
+from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.views.browser import bring_in_step
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "out")
+
+
+def test_status(out):
+    shown = CliRunner().invoke(cli.app, ["status", str(out)], catch_exceptions=False).stdout
+    assert shown.startswith(f"{out}: finished")
+    assert "osml" in shown and "hml" in shown
+
+
+def test_report_gives_the_stored_summary_again(out):
+    (out / "summary.csv").unlink()
+    CliRunner().invoke(cli.app, ["report", str(out)], catch_exceptions=False)
+    assert summary(out) == summary(FIXTURE)
+    assert "<svg" in (out / "report.html").read_text("utf-8")
+
+
+def test_the_runs_that_ui_serves(out):
+    bring_in_step(Store(out), None)
+    runs = mlflow_runs(out)
+    assert len(runs) == len(Store(out).trial_ids()) + 2 == 8
+    assert {status for status, *_ in runs.values()} == {"FINISHED"}
+    assert any("block_graph.svg" in files for *_, files in runs.values())
+
+
+def test_trial_ids_still_follow_from_their_specs():
+    store = Store(FIXTURE)
+    assert [store.trial(each).spec.id for each in store.trial_ids()] == store.trial_ids()
+
+
+@pytest.mark.parametrize("learner", ["osml", "hml"])
+def test_its_models_load(learner):
+    assert load(FIXTURE / "models" / learner).card.spec.learner.name == learner
