@@ -18,19 +18,32 @@ WORKLOADS = {
     "maml_mini": "benchmarks.episodic:maml_mini",
     "hml_step": "benchmarks.episodic:hml_step",
     "osml_task": "benchmarks.online:osml_task",
+    "sweep": "benchmarks.sweep:sweep",
+    "startup": "benchmarks.orchestration:startup",
+    "sharding": "benchmarks.sharding:sharding",
+    "evaluation": "benchmarks.orchestration:evaluation",
+    "checkpoints": "benchmarks.orchestration:checkpoints",
+    "bookkeeping": "benchmarks.orchestration:bookkeeping",
+}
+LONG = {  # these run only when named
     "osml_stream": "benchmarks.online:osml_stream",
+    "sweep_tuned": "benchmarks.sweep:sweep_tuned",
+    "overhead": "benchmarks.orchestration:overhead",
+    "scale": "benchmarks.orchestration:scale",
+    "trial_memory": "benchmarks.orchestration:trial_memory",
 }
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    known, usual = WORKLOADS | LONG, ", ".join(WORKLOADS)
+    parser.add_argument("workloads", nargs="*", help=f"by default {usual}; also {', '.join(LONG)}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("build/bench.csv"))
     options = parser.parse_args(arguments)
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(WORKLOADS)}")
+    if unknown := set(options.workloads) - set(known):
+        parser.error(f"no workload {', '.join(sorted(unknown))}; there are {', '.join(known)}")
 
     torch.set_num_threads(options.threads)
     keep_freed_memory()  # as in a trial; the peers share the process, and so the gain
@@ -38,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{'workload':<24}{'code':<24}{'seconds':>10}{'warm-up':>10}{'/ ours':>8}")
     rows: list[Row] = []
     for name in options.workloads or WORKLOADS:
-        for row in pkgutil.resolve_name(WORKLOADS[name])(options.device):
+        for row in pkgutil.resolve_name(known[name])(options.device):
             show(row)
             rows.append(row)
             write(rows, options.device, options.out)

@@ -17,11 +17,23 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from benchmarks.timing import Row, Timing
 from metatrail.datasets.catalog import Data, Survey, load, survey
 from metatrail.datasets.specs import DataSpec
 from metatrail.orchestrator.runtime import connect
 
 CORES, SIZE, CLASSES = 2, 84, 20
+
+
+def sharding(device: str, counts: tuple[int, ...] = (400, 1_000, 10_000)) -> Iterator[Row]:
+    """The rows of `make bench`. The first count only starts Ray Data, which is the warm-up."""
+    with tempfile.TemporaryDirectory() as scratch, connect(cpus=CORES):
+        warm_up, *times = (
+            shard(write_thumbnails(Path(scratch), count), Path(scratch, "cache"))[2]
+            for count in counts
+        )
+    for count, seconds in zip(counts[1:], times, strict=True):
+        yield Row(f"sharding_{count}", Timing(seconds, warm_up))
 
 
 def photos(count: int = 400) -> None:
@@ -53,9 +65,7 @@ def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
     """Memory of the driver and all of Ray's processes, which should not grow with the shard."""
     with tempfile.TemporaryDirectory() as scratch, connect(cpus=CORES):
         for count in counts:
-            root = Path(scratch, str(count))
-            for index in range(count):
-                save(blotches(index, (SIZE, SIZE)), root, index)
+            root = write_thumbnails(Path(scratch), count)
             print(f"{count:,} JPEGs of {SIZE}x{SIZE} pixels")
             with memory_samples() as samples:
                 surveyed, _, _ = shard(root, Path(scratch, "cache"))
@@ -83,6 +93,13 @@ def plain(path: str) -> NDArray[np.uint8]:
 def blotches(seed: int, size: tuple[int, int]) -> Image.Image:
     coarse = np.random.default_rng(seed).integers(16, 240, (9, 12, 3), np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
+
+
+def write_thumbnails(scratch: Path, count: int) -> Path:
+    root = scratch / str(count)
+    for index in range(count):
+        save(blotches(index, (SIZE, SIZE)), root, index)
+    return root
 
 
 def write_photos(root: Path, count: int) -> int:
