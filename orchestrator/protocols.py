@@ -39,11 +39,13 @@ class Stepped(NamedTuple):
 
 
 @contextmanager
-def counted(progress: Progress) -> Iterator[None]:
+def counted(progress: Progress, device: str) -> Iterator[None]:
     """Add the time and gradients of the enclosed work to the learner's cost."""
-    started, gradients = time.perf_counter(), meter.gradients
+    # A core's own time, so that a learner is not charged for whatever else the machine did.
+    clock = time.thread_time if device == "cpu" else time.perf_counter
+    started, gradients = clock(), meter.gradients
     yield
-    progress.seconds += time.perf_counter() - started
+    progress.seconds += clock() - started
     progress.gradients += meter.gradients - gradients
 
 
@@ -53,14 +55,14 @@ class OnlineProtocol:
     def __init__(self, spec: TrialSpec, learner: Any, network: Network, data: Data) -> None:
         assert isinstance(spec.training, OnlineTraining)
         self.spec, self.learner, self.ladder = spec, learner, spec.training.sample_ladder
-        self.whole = network.transductive
+        self.network = network
         self.split: Split = "test" if spec.phase == "final" else "validation"
         self.stream = stream(data, spec.data.spec, spec.seed, self.split, network.device)
         self.tasks = [scored.train for scored in self.stream]
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         current, seen = self.stream[progress.step], self.tasks[: progress.step + 1]
-        with counted(progress):
+        with counted(progress, self.network.device):
             learned, metrics = self.learner.learn(state, seen, key / "learn")
             reached = self.accuracy(self.learner, learned, current.train, current.held_out, key)
         name = f"{self.split}_accuracy"
@@ -89,7 +91,8 @@ class OnlineProtocol:
         return Stepped(learned, score, found)
 
     def accuracy(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> float:
-        return task_accuracy(learner.adapt(state, train, key / "adapt"), held_out, self.whole)
+        predict = learner.adapt(state, train, key / "adapt")
+        return task_accuracy(predict, held_out, whole=self.network.transductive)
 
     def samples_needed(
         self, before: State, seen: list[Task], held_out: Task, with_all: float, key: Key
@@ -120,7 +123,7 @@ class FewShotProtocol:
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         at_point = progress.step + 1 in self.points
-        with counted(progress):
+        with counted(progress, self.network.device):
             episodes = self.sampler.training(key / "episodes", self.training.meta_batch)
             state, metrics = self.annealed(progress.step).learn(state, episodes, key / "learn")
             if at_point:  # reading waits for a GPU, so that its queued work is counted too
