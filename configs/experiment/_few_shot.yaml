@@ -10,11 +10,11 @@ training:
   validation_episodes: 20
   test_episodes: 600
   variant_episodes: 100
-with_backbone:  # one adapter on its features, which are many and already good
+with_backbone:  # one adapter on its features; the rates suit 512 of them
   data: {size: null}
-  network: {depth: 1}
-  training: {steps: 400}
+  network: {depth: 1, width: 128}
+  training: {steps: 800, validation_episodes: 100}
   learner:
-    all: {alpha: 0.005, beta: 0.002, gamma: 0.002, sharpness: 0.005}
-    finetune: {alpha: 0.001}
-    proto_maml: {alpha: 0.001}
+    all: {alpha: 0.02, beta: 0.001, gamma: 0.002, sharpness: 0.025}
+    finetune: {alpha: 0.003}
+    proto_maml: {alpha: 0.003}
