@@ -5,10 +5,12 @@ import logging
 import os
 import secrets
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -78,7 +80,10 @@ def pared_down() -> Iterator[None]:
         # With ray[default] installed, an agent would also serve metrics and jobs.
         "utils.get_dashboard_dependency_error": ImportError,
     }
-    if sys.platform == "linux":  # Ray's two agents would outlive a killed driver by a minute
+    if sys.platform == "linux":  # where the kernel ends Ray's processes with the driver
+        # A signal to our process group would end Ray first, and Ray would then abort the driver.
+        changes["services.ConsolePopen"] = partial(subprocess.Popen, process_group=0)
+        # Ray's two agents would outlive a killed driver by a minute.
         command = [sys.executable, "-S", "-c", DIE_WITH_PARENT, sys.executable, "-u"]
         changes["services._build_python_executable_command_memory_profileable"] = lambda *_: command
     with ExitStack() as stack:

@@ -136,6 +136,13 @@ def test_one_driver_at_a_time_on_all_machines(out, new_machine, monkeypatch):
     assert objects(out) == {"summary.csv": b"ours"}
 
 
+def test_a_write_that_does_not_arrive_stops_the_sweep(out, new_machine):
+    store = Store(out)
+    with store.driven(), pytest.raises(SweepError, match="What was stored is intact"):
+        store.bucket.root = "deleted/meanwhile"
+        store.write("summary.csv", b"")
+
+
 def test_a_missing_bucket_is_refused(endpoint, new_machine):
     with (
         pytest.raises(Refusal, match="Could not use s3://absent/x"),
