@@ -28,6 +28,7 @@ from metatrail.orchestrator.scoring import score_episodes
 from metatrail.orchestrator.store import Store
 
 KEY = Key((0,))
+TRIAL_TITLES = ("ray::Stretch", "ray::ResourceTrainable")  # between steps, and in one
 SLEEPING = [
     "run",
     "experiment=regression",
@@ -134,7 +135,8 @@ def trial_memory(device: str) -> Iterator[Row]:
             while wait([running], 0.2).not_done:
                 for process in psutil.Process().children(recursive=True):
                     with suppress(psutil.Error):
-                        if process.name().startswith("ray::Stretch"):
+                        if "".join(process.cmdline()).startswith(TRIAL_TITLES):
                             peak = max(peak, process.memory_info().rss)
             yield Row(f"memory_{name}", Timing(running.result().seconds))
+            assert peak, "no trial's process was seen"
             print(f"  the trial's process held at most {peak / 1e6:.0f} MB")

@@ -10,6 +10,7 @@ import pytest
 from commands import Command, finished, mlflow_runs, psutil, stored_steps, summary, wait_until_gone
 
 KILLS = 50
+TRIAL_TITLES = ("ray::Stretch", "ray::ResourceTrainable")  # between steps, and in one
 SWEEP = [
     "run",
     "experiment=demo",
@@ -29,7 +30,7 @@ def trial_processes(command):
     found = []
     for process in command.family():
         with suppress(psutil.Error):
-            found += [process] * process.cmdline()[0].startswith("ray::Stretch")
+            found += [process] * "".join(process.cmdline()).startswith(TRIAL_TITLES)
     return found
 
 
