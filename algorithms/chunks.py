@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 Tree = TypeVar("Tree")
 
-CPU_POSITIONS = 2**17  # pixels, or vectors, in one piece
+CPU_POSITIONS = 2**16  # pixels, or vectors, in one piece
 GPU_POSITIONS = 2**22
 
 

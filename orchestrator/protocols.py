@@ -13,8 +13,8 @@ import torch
 from metatrail.algorithms.core import HasPathways, Key, Metrics, State, Task
 from metatrail.algorithms.gradients import meter
 from metatrail.algorithms.networks import Network, per_task
-from metatrail.datasets.records import Data
 from metatrail.datasets.episodes import sampler
+from metatrail.datasets.records import Data
 from metatrail.datasets.specs import Shape, Split
 from metatrail.datasets.streams import stream
 from metatrail.orchestrator.records import (
