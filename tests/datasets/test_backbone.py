@@ -39,10 +39,13 @@ def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, r
     surveyed = survey_folder(root, "online", cache, backbone=str(tmp_path / "tiny"))
     assert surveyed.input_shape == (16,) and "pretrained tiny" in surveyed.notes[0]
     paths = [job.picture.path for job in surveyed.shard.jobs]
+    frames = processor([Image.open(path) for path in paths], return_tensors="pt").pixel_values
+    middles = torch.nn.Upsample(32, mode="bilinear")(frames[..., 4:28, 4:28]).flip(-1)
     with torch.no_grad():
-        output = model(**processor([Image.open(path) for path in paths], return_tensors="pt"))
+        output = model(pixel_values=torch.cat([frames, middles]))
     vectors = output.pooler_output.flatten(1) if family == "resnet" else output[0][:, 0]
-    expected = 4 * torch.nn.functional.normalize(vectors).numpy()
+    both = torch.nn.functional.normalize(vectors).unflatten(0, (2, -1)).mean(0)
+    expected = 4 * torch.nn.functional.normalize(both).numpy()
     features = load_without_ray(surveyed, cache).inputs
     assert features.dtype == np.float32
     np.testing.assert_allclose(features, expected, atol=2e-3)
