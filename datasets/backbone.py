@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise DataError(
             f"Cannot use {name} as a backbone ({cause}).\nChoose a vision model that "
-            "transformers runs without custom code, such as microsoft/resnet-50."
+            "transformers runs without custom code, such as microsoft/resnet-18."
         ) from error
     with lock(memo), replacing(memo) as draft:
         draft.write_text(json.dumps(model))
@@ -91,10 +92,12 @@ def features(pixels: NDArray[np.uint8], preprocessing: Preprocessing) -> NDArray
     frames = standard.permute(0, 3, 1, 2).float()
     height, width = frames.shape[2:]
     middles = frames[..., height // 8 : height - height // 8, width // 8 : width - width // 8]
+    resizing = {"interpolate_pos_encoding": True}  # lets a ViT take another size than its own
+    options = resizing if resizing.keys() <= signature(network.forward).parameters.keys() else {}
     views = []
     for view in (frames, interpolate(middles.flip(3), (height, width), mode="bilinear")):
         with torch.inference_mode():
-            output = network(pixel_values=view)
+            output = network(pixel_values=view, **options)
         summary = getattr(output, "pooler_output", None) if pooled else None
         vectors = output.last_hidden_state[:, 0] if summary is None else summary
         views.append(normalize(vectors.flatten(1)))
@@ -130,7 +133,7 @@ def _input_settings(config: dict[str, Any]) -> dict[str, Any]:
 def _folder(name: str, revision: str | None = None) -> Path:
     """A local folder, or the hub's copy, which needs the network only the first time."""
     if find_spec("transformers") is None:
-        raise DataError("backbone= needs an extra: pip install 'metatrail[backbone]'.")
+        raise DataError("backbone= needs one more library: pip install transformers")
     folder = Path(name).expanduser().absolute()
     if not folder.is_dir():
         from huggingface_hub import snapshot_download

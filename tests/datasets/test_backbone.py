@@ -36,7 +36,7 @@ def save_model(folder, family="resnet", seed=0):
 def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, root, cache):
     model, processor = save_model(tmp_path / "tiny", family)
     write_classes(root, COUNTS, lambda name: noise(name, (60, 45)))
-    surveyed = survey_folder(root, "online", cache, backbone=str(tmp_path / "tiny"))
+    surveyed = survey_folder(root, "online", cache, size=None, backbone=str(tmp_path / "tiny"))
     assert surveyed.input_shape == (16,) and "pretrained tiny" in surveyed.notes[0]
     paths = [job.picture.path for job in surveyed.shard.jobs]
     frames = processor([Image.open(path) for path in paths], return_tensors="pt").pixel_values
@@ -51,6 +51,19 @@ def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, r
     np.testing.assert_allclose(features, expected, atol=2e-3)
     exported = json.loads(json.dumps(surveyed.preprocessing))
     np.testing.assert_allclose(read_inputs(paths[:1], exported), features[:1], atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["resnet", "vit"])
+def test_size_sets_the_backbones_input(family, tmp_path, root, cache):
+    save_model(tmp_path / "tiny", family)
+    write_classes(root, COUNTS)
+    small, large = (
+        survey_folder(root, "online", cache, size=size, backbone=str(tmp_path / "tiny"))
+        for size in (16, 48)
+    )
+    assert "at 16 pixels" in small.notes[0]
+    assert small.fingerprint != large.fingerprint
+    assert not np.allclose(*(load_without_ray(each, cache).inputs for each in (small, large)))
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_folder(tmp_path, root, cache):
