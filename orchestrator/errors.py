@@ -15,5 +15,5 @@ class SweepError(Exception):
 def nearest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the likely spelling or, failing that, the choices."""
     choices = sorted(valid)
-    close = get_close_matches(wrong, choices, n=1, cutoff=0.6)
+    close = get_close_matches(wrong.lower(), choices, n=1, cutoff=0.6)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."

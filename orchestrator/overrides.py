@@ -60,7 +60,7 @@ def read_file(path: Path) -> Flat:
         content = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
     except (OSError, YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
         raise Refusal(f"Cannot read the config file {path} as UTF-8 YAML: {error}") from None
-    if not isinstance(content, dict):
+    if not (content and isinstance(content, dict)):
         raise Refusal(f"{path} must hold keys and values, such as `seeds: 3`.")
     flat = {SHORT_FORMS.get(key, key): value for key, value in flatten(content).items()}
     if isinstance(flat.get("learners"), str):

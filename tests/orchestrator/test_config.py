@@ -51,6 +51,7 @@ def test_tuned_defaults_lie_inside_their_search_space(name):
         ("learner.osml.bta1=0.1", "Did you mean learner.osml.beta1?"),
         ("learner.dpm.beta3=0.1", "dpm is not among the learners"),
         ("experiment=omniglto", "Did you mean omniglot?"),
+        ("experiment=OMNIGLOT", "Did you mean omniglot?"),
         ("budget=fast", "Choose from: paper, quick, smoke"),
         ("learners=[osml,ftlm]", "Did you mean ftml?"),
         ("learners=[]", "names no learner"),
@@ -89,6 +90,9 @@ def test_a_config_file_is_checked_like_the_command_line_and_yields_to_it(tmp_pat
     assert config.load(["seeds=2", f"config={file}"]).experiments[0].seeds == 2
     file.write_text("search: {trails: 3}")
     with pytest.raises(Refusal, match=r"search\.trials"):
+        config.load([f"config={file}"])
+    file.write_text("")
+    with pytest.raises(Refusal, match="must hold keys"):
         config.load([f"config={file}"])
 
 
