@@ -115,6 +115,8 @@ class Display:
             seconds += (
                 (total - done) / plan.spec.steps * paces.get(n, sum(paces.values()) / len(paces))
             )
+        if not seconds:  # only the few-shot runs' last stage is left, and it has no steps to count
+            return f"{active} running; scoring the test classes"
         return f"{active} running; about {duration(seconds / self.most_at_once)} left"
 
     def table(self, caption: str) -> Table:
