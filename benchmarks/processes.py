@@ -1,10 +1,13 @@
 """Whole commands, timed from outside."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,10 +26,22 @@ def run(*command: object, code: int = 0, cwd: Path | None = None, **variables: s
         process = subprocess.Popen(
             list(map(str, command)), cwd=cwd, env=environment, stdout=log, stderr=log
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        process.returncode = os.waitstatus_to_exitcode(status)
+        with ThreadPoolExecutor(1) as pool:
+            peak = pool.submit(peak_bytes, process)
+            process.wait()
+            seconds = time.perf_counter() - started
         if process.returncode != code:
             log.seek(0)
             raise RuntimeError(f"{command} ended with {process.returncode}:\n{log.read()[-3000:]}")
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    return Cost(seconds, peak.result())
+
+
+def peak_bytes(process: subprocess.Popen[bytes]) -> int:
+    """Linux only. `getrusage` would report this process's own peak, which a child inherits."""
+    peak = 0
+    while process.returncode is None:
+        with suppress(OSError):
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *(int(kb) * 1024 for kb in re.findall(r"VmHWM:\s*(\d+)", status))])
+        time.sleep(0.02)
+    return peak
