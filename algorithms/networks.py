@@ -203,7 +203,7 @@ class Network:
             if maps.shape[-1] > self.channels:
                 maps = self._mix(maps, weights.get(f"{layer}.mix"))
         assert isinstance(maps, Tensor)
-        if "omega.weight" in weights and self.adapts_features:
+        if "omega.weight" in weights and weights["omega.weight"].dim() == 2:  # a diagonal
             maps = maps * weights["omega.weight"][:, None] + weights["omega.bias"][:, None]
         elif "omega.weight" in weights:
             positions = maps.reshape(len(maps), -1, self.channels)

@@ -40,3 +40,11 @@ def test_parallel_copies_of_a_pretrained_block_differ_a_little():
     assert torch.equal(first, pretrained["0.weight"])
     for one, other in [(first, second), (second, third)]:
         assert 0 < (one - other).norm() < first.norm() / 2
+
+
+def test_a_diagonal_omega_equals_its_matrix():
+    network, x = Network((12,), width=4, depth=1), torch.randn(1, 5, 12)
+    omega = {name: torch.randn_like(value) for name, value in network.new_omega().items()}
+    diagonal = network.new_body(KEY) | omega
+    matrix = diagonal | {"omega.weight": omega["omega.weight"].diag()}
+    torch.testing.assert_close(*(network.features(per_task(w, 1), x) for w in (diagonal, matrix)))
