@@ -4,6 +4,6 @@ about: a short Rainbow stream of scikit-learn's handwritten digits; needs no dow
 data: {source: rainbow_digits}
 search: {trials: 4}
 network: {width: 16, depth: 3}
-training: {finetune_steps: 20, finetune_batch_size: 20}
+training: {finetune_steps: 50, finetune_batch_size: 20}
 learner:
   all: {meta_steps: 8, search_steps: 4, beta3: 0.005, beta5: 0.01}

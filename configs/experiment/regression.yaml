@@ -8,7 +8,14 @@ learner:
   maml: {paper: {alpha: 0.01}}
   hml: {paper: {alpha: 0.01}}
   all:
-    alpha: 0.02
-    beta: 0.003
+    alpha: 0.01
+    beta: 0.005
+    gamma: 0.001
+    space: {alpha: {low: 0.001, high: 0.05}}
     test_steps: 5
+    test_scale: 0.5
+    test_grid:  # five full steps overflow now and then at 20 outputs
+      - {test_steps: 1, test_scale: 1.0}
+      - {test_steps: 5, test_scale: 0.25}
+      - {test_steps: 5, test_scale: 0.5}
     variants: {steps=1: {test_steps: 1}, steps=5: {test_steps: 5}}

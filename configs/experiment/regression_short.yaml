@@ -2,6 +2,6 @@
 defaults: [regression, _self_]
 about: the regression at a length that suits the demo
 search: {trials: 4}
-training: {steps: 200, validation_episodes: 50, test_episodes: 100, variant_episodes: 100}
+training: {steps: 400, validation_episodes: 50, test_episodes: 100, variant_episodes: 100}
 learner:
   all: {beta: 0.01}
