@@ -141,6 +141,8 @@ def resolve(entry: str, layers: Sequence[Layer], user: Layer) -> LearnerConfig:
             for key, value in layer.get("all", {}).items()
             if key in options or (key in TUNING and (key in content or key == "space"))
         }
+        bounds = everyone.get("space", {})
+        everyone["space"] = {option: bounds[option] for option in bounds if option in options}
         inherited = merge(everyone, *(layer.get(member, {}) for member, _ in family[:-1]))
         return merge(inherited, identity, layer.get(name, {}))
 
@@ -181,7 +183,7 @@ def resolve(entry: str, layers: Sequence[Layer], user: Layer) -> LearnerConfig:
         space={
             option: checked_range(name, option, bounds, options)
             for option, bounds in space.items()
-            if bounds is not None and option not in fixed and (option in options or is_file(entry))
+            if bounds is not None and option not in fixed
         },
         paper=content.get("paper", {}),
         sized_by=content.get("sized_by"),

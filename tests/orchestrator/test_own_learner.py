@@ -59,3 +59,10 @@ def test_mistakes_in_the_file_are_named(file, old, new, says):
     with pytest.raises(Refusal) as refusal:
         config.load(["experiment=omniglot", f"learners=[{file}]"])
     assert says in str(refusal.value)
+
+
+@pytest.mark.parametrize("experiment", ["regression", "omniglot", "folder_few_shot"])
+def test_an_experiments_settings_for_all_pass_over_options_that_it_lacks(file, experiment):
+    file.write_text(REPTILE.replace("alpha", "step"))
+    (found,) = config.load([f"experiment={experiment}", f"learners=[{file}]"]).experiments
+    assert set(found.learners[0].space) == {"step", "epsilon"}
