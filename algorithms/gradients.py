@@ -153,6 +153,24 @@ def _gradient_in_pieces(
     return main.mean(), {name: total[name].contiguous() for name in weights}, kept
 
 
+def shared(weights: Weights) -> Weights:
+    """An objective's weights without their task axis, for a part that all its tasks use as one."""
+    return {name: _Shared.apply(value) for name, value in weights.items()}
+
+
+class _Shared(torch.autograd.Function):
+    """`value[0]`, whose gradient would otherwise be padded with zeros for all other tasks."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        ctx.shape = value.shape
+        return value[0]
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        return (slope / ctx.shape[0]).expand(ctx.shape)
+
+
 def trainable(weights: Weights) -> Trainable:
     zeros = {name: torch.zeros_like(value) for name, value in weights.items()}
     steps = next(iter(weights.values())).new_zeros(())
@@ -218,7 +236,11 @@ def _stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
 
 def _over_tasks(slope: Tensor) -> Tensor:
     """The sum, in the slope's own layout; a sum that transposes is several times slower."""
-    return slope[0] if len(slope) == 1 else torch.sum(slope, 0, out=torch.empty_like(slope[0]))
+    if len(slope) == 1:
+        return slope[0]
+    if slope.stride(0) == 0:
+        return slope[0] * len(slope)
+    return torch.sum(slope, 0, out=torch.empty_like(slope[0]))
 
 
 def _detached(weights: Mapping[str, Tensor]) -> Weights:

@@ -205,8 +205,15 @@ def experiment(
     name: str, content: dict[str, Any], entries: list[str], given: Flat, budget: str
 ) -> ExperimentConfig:
     kind, user = content["kind"], nest(given)
-    backbone = content.get("with_backbone", {}) if given.get("data.backbone") else {}
-    layers = [content, backbone, content["budget"][kind], content["at_budget"].get(budget, {})]
+    asked = validated(DataSpec, merge(content["data"], user.get("data", {})), "data.")
+    few_samples = content.get("with_few_samples", {})
+    layers = [
+        content,
+        few_samples if asked.samples and asked.samples <= few_samples.get("up_to", 0) else {},
+        content.get("with_backbone", {}) if asked.backbone else {},
+        content["budget"][kind],
+        content["at_budget"].get(budget, {}),
+    ]
     merged = merge(*layers, user)
     search = validated(Search, merged["search"], "search.")
     if search.trials is None and search.method != "grid":

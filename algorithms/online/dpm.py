@@ -17,7 +17,7 @@ from metatrail.algorithms.networks import per_task, stack
 from metatrail.algorithms.online.setup import Replay, Setup, store_heads
 
 WINDOW = 5  # meta-steps over which a component's tasks are counted
-LEAST_COUNT = 0.01  # keeps log n finite; Adam would blow a share below it up to a whole step
+LEAST_COUNT = 0.01  # keeps log n finite; a component does not train on a smaller share of a task
 NOISE = 0.1  # spread of the base prior, as a multiple of each tensor's standard deviation
 SPAWN_SHARE = 0.95  # of an even share of the responsibility
 
@@ -63,16 +63,17 @@ class DPM:
         for step in range(self.meta_steps):
             replay = self.setup.replay(tasks, among, self.meta_batch, key / step)
             gamma = self.responsibilities(state, self.counts(state), replay, tasks, key)  # E-step
-            shares = gamma.sum(0)
-            state["window"] = torch.cat([state["window"][1:], shares[None]])
-            for n, share in list(enumerate(shares.tolist()))[first_free:]:  # M-step
-                if share < LEAST_COUNT:
+            state["window"] = torch.cat([state["window"][1:], gamma.sum(0)[None]])
+            for n, shares in list(enumerate(gamma.T.tolist()))[first_free:]:  # M-step
+                if not (rows := [row for row, share in enumerate(shares) if share >= LEAST_COUNT]):
                     continue
-                heads = self.heads_of(state, n, replay.picks, tasks, key)
+                picks, episodes = replay.only(rows)
+                heads = self.heads_of(state, n, picks, tasks, key)
+                weights = gamma[rows, n] * len(rows) / self.meta_batch  # `descend` takes a mean
                 components[n], metrics["loss"], adapted = descend(
-                    self.meta_loss, components[n], self.beta3, heads, replay.episodes, gamma[:, n]
+                    self.meta_loss, components[n], self.beta3, heads, episodes, weights
                 )
-                store_heads(state["heads"][n], replay.picks, adapted)
+                store_heads(state["heads"][n], picks, adapted)
 
         gamma = self.responsibilities(state, self.counts(state), own, tasks, key)
         state["chosen"] = [*state["chosen"], int(gamma.sum(0).argmax())]

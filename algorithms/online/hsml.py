@@ -24,7 +24,7 @@ from metatrail.algorithms.core import (
     Task,
     Weights,
 )
-from metatrail.algorithms.gradients import Losses, descend, trainable
+from metatrail.algorithms.gradients import Losses, descend, shared, trainable
 from metatrail.algorithms.networks import per_task, stack, without
 from metatrail.algorithms.online.setup import Setup, store_heads
 
@@ -106,11 +106,6 @@ class HSML:
         return self.setup.finetuned(weights, task, self.beta5, key)
 
 
-def shared(weights: Weights) -> Weights:
-    """Weights that are the same for every task, without their task axis."""
-    return {name: value[0] for name, value in weights.items()}
-
-
 def gated_part(theta: Weights) -> Weights:
     """Every weight but batch norm's."""
     return {name: theta[name] for name in sorted(theta) if name.endswith((".weight", ".bias"))}
@@ -140,10 +135,17 @@ def embed(own: Weights, support: Batch) -> Tensor:
         maps = maps.permute(0, 3, 1, 2)
         for name in ("hsml.conv1", "hsml.conv2"):
             maps = functional.conv2d(maps, own[f"{name}.weight"], own[f"{name}.bias"], padding=2)
-            maps = functional.max_pool2d(maps, 3, stride=2, padding=1).relu()
-            maps = functional.local_response_norm(maps, 9, alpha=0.001)
+            maps = local_response_norm(functional.max_pool2d(maps, 3, stride=2, padding=1).relu())
     features = dense(own, "embed2", dense(own, "embed1", maps.flatten(1)).relu()).relu()
     return torch.cat([features.unflatten(0, support.inputs.shape[:2]), support.targets], -1)
+
+
+def local_response_norm(maps: Tensor) -> Tensor:
+    """Over 9 channels, with alpha 0.001. As a product with a band, it is several times faster."""
+    channels = maps.shape[1]
+    band = maps.new_full((channels, channels), 0.001 / 9).triu(-4).tril(4)
+    root = (maps.movedim(1, -1).square() @ band + 1).rsqrt().movedim(-1, 1)
+    return maps * root * root.sqrt()
 
 
 def autoencode(own: Weights, examples: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,10 @@ class Replay(NamedTuple):
     picks: list[int]
     episodes: Episodes
 
+    def only(self, rows: list[int]) -> "Replay":
+        support, query = (Batch(*(part[rows] for part in batch)) for batch in self.episodes[:2])
+        return Replay([self.picks[row] for row in rows], Episodes(support, query))
+
 
 @dataclass(frozen=True)
 class Setup:

@@ -17,7 +17,7 @@ from metatrail.algorithms.gradients import Losses, gradient
 from metatrail.algorithms.networks import Network, per_task, select, side_by_side, stack, without
 from metatrail.algorithms.online.dpm import DPM
 from metatrail.algorithms.online.ftml import FTML
-from metatrail.algorithms.online.hsml import HSML
+from metatrail.algorithms.online.hsml import HSML, local_response_norm
 from metatrail.algorithms.online.osml import OSML
 from metatrail.algorithms.online.setup import Setup
 
@@ -239,6 +239,27 @@ def test_dpm_responsibilities_follow_the_prior_when_components_are_equal():
     replay = SETUP.replay(tasks, [0], 2, KEY)
     gamma = dpm.responsibilities(state, torch.tensor([3.0, 1.0]), replay, tasks, KEY)
     torch.testing.assert_close(gamma, torch.tensor([[0.75, 0.25]] * 2))
+
+
+def test_dpm_trains_each_component_on_its_share_of_each_task(monkeypatch):
+    gamma = torch.tensor([[1.0, 0.0], [0.3, 0.7], [0.0, 1.0]])
+    monkeypatch.setattr(DPM, "responsibilities", lambda *_: gamma)
+    dpm, tasks = DPM(SETUP, 0.001, 0.1, 0.001, 1, 3, 1, second_order=True), stream(1)
+    state = dpm.init(KEY)
+    theta = leaves(state["components"][0]["weights"])
+    state |= {"components": state["components"] * 2, "heads": [[], []], "window": torch.ones(5, 2)}
+    learned, _ = dpm.learn(state, tasks, KEY)
+    support, query, _ = SETUP.replay(tasks, [0], 3, KEY / 0).episodes
+    for component, shares in zip(learned["components"], gamma.T, strict=True):
+        losses = [plain_loss(plain_step(theta, support, n, 0.1), query, n) for n in range(3)]
+        expected = plain_gradient((torch.stack(losses) * shares).mean(), theta)
+        torch.testing.assert_close({k: 10 * v for k, v in component["mean"].items()}, expected)
+
+
+def test_hsml_normalises_responses_as_pytorch_does():
+    maps = 100 * torch.rand(2, 32, 3, 3, generator=torch.Generator().manual_seed(0))
+    expected = functional.local_response_norm(maps, 9, alpha=0.001)
+    torch.testing.assert_close(local_response_norm(maps), expected)
 
 
 def test_support_and_query_are_balanced_and_disjoint():
