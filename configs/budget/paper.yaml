@@ -6,7 +6,7 @@ budget:
     data: {size: null}
     training: {batch_size: 25, finetune_steps: 300, finetune_batch_size: 50}
     learner:
-      all: {meta_steps: 100, search_steps: 50, inner_steps: 5, second_order: true}
+      all: {meta_steps: 100, search_steps: 50, margin: 0.5, inner_steps: 5, second_order: true}
   few_shot:
     data: {size: null}
     training:

@@ -2,3 +2,9 @@
 defaults: [_online, _self_]
 about: 56 ten-way tasks of coloured, scaled and rotated MNIST digits
 data: {source: rainbow_mnist}
+with_few_samples:  # tuned at samples=60, where longer replay learns the buffer by heart
+  up_to: 120
+  training: {finetune_steps: 100}
+  learner:
+    all: {beta3: 0.015, beta5: 0.008, meta_steps: 8, meta_batch: 2}
+    osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4, search_steps: 5, margin: 0.05}

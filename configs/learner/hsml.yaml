@@ -13,7 +13,7 @@ gate_rate: 0.0003
 hidden: 128
 paper: {beta3: 0.001, beta4: 0.01, beta5: 0.001, gate_rate: 0.001}
 space:
-  beta3: {low: 3.0e-4, high: 1.0e-2}
+  beta3: {low: 3.0e-4, high: 3.0e-2}
   beta4: {low: 1.0e-3, high: 0.3}
   beta5: {low: 5.0e-4, high: 3.0e-2}
   gate_rate: {low: 3.0e-5, high: 3.0e-3}
