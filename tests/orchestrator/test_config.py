@@ -150,3 +150,15 @@ def test_documented_overrides_survive_an_unquoted_shell(tmp_path):
 def test_credentials_are_never_kept(address, shown):
     assert without_credentials(address) == shown
     assert config.load([f"tracking_uri={address}"]).overrides == [f"tracking_uri={shown}"]
+
+
+def test_few_samples_take_their_own_defaults_and_the_users_settings_still_win():
+    def meta_steps(*overrides):
+        (found,) = config.load(
+            ["experiment=rainbow_mnist", "learners=[ftml]", *overrides]
+        ).experiments
+        return found.learners[0].spec.options["meta_steps"]
+
+    assert meta_steps("samples=60") == meta_steps("samples=120") < meta_steps("samples=121")
+    assert meta_steps("samples=121") == meta_steps()
+    assert meta_steps("samples=60", "learner.ftml.meta_steps=3") == 3
