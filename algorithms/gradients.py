@@ -168,7 +168,8 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return (slope / ctx.shape[0]).expand(ctx.shape)
+        shape: torch.Size = ctx.shape
+        return (slope / shape[0]).expand(shape)
 
 
 def trainable(weights: Weights) -> Trainable:
