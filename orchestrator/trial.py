@@ -15,7 +15,7 @@ from metatrail.orchestrator.jobs import Job, Update
 from metatrail.orchestrator.packing import pack, unpack
 from metatrail.orchestrator.protocols import FewShotProtocol, OnlineProtocol
 from metatrail.orchestrator.records import Point, Progress
-from metatrail.orchestrator.scoring import has_diverged
+from metatrail.orchestrator.scoring import DIVERGED_ABOVE, has_diverged
 
 SIGN_OF_LIFE_SECONDS = 2.0
 
@@ -56,7 +56,8 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
         if score is not None:
             numbers = {name: float(value) for name, value in metrics.items()}
             tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]
-            if has_diverged(tensors) or not all(map(math.isfinite, [score, *numbers.values()])):
+            sound = abs(score) < DIVERGED_ABOVE and all(map(math.isfinite, numbers.values()))
+            if has_diverged(tensors) or not sound:
                 progress.outcome, progress.results = "diverged", []
                 break
             now_ms = time.time_ns() // 1_000_000

@@ -210,7 +210,7 @@ def by_samples(sweeps: Sequence[Comparison]) -> Table:
 
 def cause(trial: Trial) -> str:
     if trial.status == "diverged":
-        return f"A number was no longer finite at step {trial.progress.step}."
+        return f"A number overflowed at step {trial.progress.step}."
     return trial.error.partition("\n\n")[0]
 
 
