@@ -7,7 +7,7 @@ training: {steps: 2000, meta_batch: 32, validation_episodes: 100, variant_episod
 learner:
   maml: {paper: {alpha: 0.01}}
   hml: {paper: {alpha: 0.01}}
-  meta_sgd: {test_steps: 1, test_scale: 1.0}  # its learned steps are too long to repeat
+  meta_sgd: {test_scale: 0.25}  # its learned steps are too long to repeat at half size
   finetune:  # one head for all tasks learns to predict zero, so little pre-training does best
     {alpha: 0.03, beta: 0.0001, space: {alpha: {high: 0.1}, beta: {low: 1.0e-5}}}
   all:
