@@ -33,6 +33,7 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
     "filtered_mini_imagenet": ("mini_imagenet.filtered", "online"),
     "meta_dataset": ("domains.meta_dataset", "online"),
     "fine_grained": ("domains.fine_grained", "online"),
+    "mixed": ("domains.mixed", "online"),
     "omniglot": ("omniglot.omniglot", "few_shot"),
     "mini_imagenet": ("mini_imagenet.mini_imagenet", "few_shot"),
     "sun": ("scenes.sun", "few_shot"),

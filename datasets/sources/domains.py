@@ -1,8 +1,9 @@
-"""OSML's stream of three fine-grained domains, and a stand-in that is easier to get."""
+"""OSML's stream of three fine-grained domains, a stand-in for it, and three unlike domains."""
 
 import io
 import json
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,9 @@ from metatrail.datasets.downloads import Remote, fetch
 from metatrail.datasets.files import Files, read_bytes
 from metatrail.datasets.identity import identified
 from metatrail.datasets.records import ImageClass, Listing, Picture, Request
-from metatrail.datasets.sources import named
+from metatrail.datasets.sources import named, omniglot
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.splits import split_like_paper
+from metatrail.datasets.splits import shuffled, split_images, split_like_paper
 
 CLASSES = 100
 OXFORD = "https://www.robots.ox.ac.uk/~vgg/data/"
@@ -53,6 +54,13 @@ def fine_grained(request: Request) -> Listing:
     return _stream(request, {"cars": cars, "butterflies": butterflies, "flowers": _flowers}, [note])
 
 
+def mixed(request: Request) -> Listing:
+    """Domains so unlike that a block graph should tell them apart."""
+    cars = partial(_class_folders, "stanford_cars", CARS)
+    found = _stream(request, {"cars": cars, "characters": _characters, "flowers": _flowers}, [])
+    return replace(found, size=32)
+
+
 def _stream(
     request: Request, readers: Mapping[str, Callable[[Request], Classes]], notes: list[str]
 ) -> Listing:
@@ -71,7 +79,15 @@ def _stream(
         if len(largest) < CLASSES:
             notes.append(f"{domain.capitalize()} has {len(largest)} classes here, not {CLASSES}.")
     classes, copies = identified(classes, request.cache)
-    return Listing(list(map(split_like_paper, classes)), notes=notes, facts=facts + copies)
+    # A character has only 20 drawings, which the paper's split would all hold out.
+    split = [(split_images if c.domain == "characters" else split_like_paper)(c) for c in classes]
+    return Listing(split, notes=notes, facts=facts + copies)
+
+
+def _characters(request: Request) -> Classes:
+    """Omniglot's first 30 alphabets, shuffled so that the first 100 characters come from all."""
+    found = omniglot.characters(request, omniglot.BACKGROUND)
+    return shuffled([each._replace(name=each.title, domain="") for each in found])
 
 
 def _class_folders(folder: str, advice: str, request: Request) -> Classes:

@@ -25,18 +25,18 @@ CHARACTERS, DRAWINGS = 1623, 32_460
 
 
 def omniglot(request: Request) -> Listing:
-    background = _characters(request, BACKGROUND)
-    evaluation = [held_out(each, "test") for each in _characters(request, EVALUATION)]
+    background = characters(request, BACKGROUND)
+    evaluation = [held_out(each, "test") for each in characters(request, EVALUATION)]
     count = sum(len(part) for each in background + evaluation for part in each.parts)
     notes = []
     if (len(background + evaluation), count) != (CHARACTERS, DRAWINGS):
         notes.append(f"This copy of Omniglot has {count:,} drawings, not the usual {DRAWINGS:,}.")
     validation = _validation_alphabets(background)
     background = [held_out(c, "validation") if c.domain in validation else c for c in background]
-    characters, facts = identified(background + evaluation, request.cache)
+    found, facts = identified(background + evaluation, request.cache)
     classes = [
         each._replace(name=f"{each.name}/{turn}", look=turn) if each.train else each
-        for each in characters
+        for each in found
         for turn in (TURNS if each.train else TURNS[:1])
     ]
     facts.append(f"Validation alphabets: {', '.join(validation)}.")
@@ -53,7 +53,7 @@ def omniglot(request: Request) -> Listing:
     )
 
 
-def _characters(request: Request, remote: Remote) -> list[ImageClass[Picture]]:
+def characters(request: Request, remote: Remote) -> list[ImageClass[Picture]]:
     folders = [place / remote.name.removesuffix(".zip") for place in places(request, "omniglot")]
     root = next((f for f in folders if f.is_dir()), None) or fetch(request, "omniglot", remote)
     drawings = defaultdict(list)

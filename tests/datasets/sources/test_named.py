@@ -181,7 +181,7 @@ def test_sun_reads_nested_scenes_and_says_what_it_leaves_out(root, cache):
     assert "Left out: 3 images" in str(surveyed.facts) and "10 images: zoo" in str(surveyed.facts)
 
 
-@pytest.mark.parametrize("source", ["sun", "places", "mini_imagenet", "fine_grained"])
+@pytest.mark.parametrize("source", ["sun", "places", "mini_imagenet", "fine_grained", "mixed"])
 def test_data_that_cannot_be_downloaded_says_what_to_put_where(source, root, cache):
     with pytest.raises(DataError, match=f"Put into {root}/"):
         named(source, root, cache)
@@ -193,6 +193,7 @@ def test_data_that_cannot_be_downloaded_says_what_to_put_where(source, root, cac
         ("rainbow_mnist", [560] * 3, 56),
         ("filtered_mini_imagenet", [300] * 3, 60),
         ("fine_grained", [300] * 3, 60),
+        ("mixed", [300] * 3, 60),
         ("omniglot", [4 * 861, 103, 659], None),
         ("mini_imagenet", [64, 16, 20], None),
         ("places", [64, 16, 20], None),
