@@ -72,6 +72,13 @@ def ranks(learners: Sequence[BySeed]) -> list[BySeed]:
     return found
 
 
+def rand_index(pathways: Sequence[Sequence[int]], domains: Sequence[str]) -> float:
+    """The adjusted Rand index of two ways to group the same tasks."""
+    from sklearn.metrics import adjusted_rand_score  # slow to import, and seldom needed
+
+    return float(adjusted_rand_score(domains, [str(pathway) for pathway in pathways]))
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A study with its final trials, of which it has none until every one is done."""

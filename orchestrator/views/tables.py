@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from metatrail.orchestrator.records import Trial, Value
 from metatrail.orchestrator.views.analysis import (
@@ -12,6 +13,7 @@ from metatrail.orchestrator.views.analysis import (
     Outcome,
     edges,
     paired,
+    rand_index,
     ranks,
     unique,
 )
@@ -28,7 +30,7 @@ def result_tables(comparison: Comparison) -> list[Table]:
         return []
     makers: list[Callable[[Comparison], Table]] = [main_results, differences]
     if comparison.experiment.kind == "online":
-        makers += [rank_and_regret, capacity, sample_efficiency]
+        makers += [rank_and_regret, graphs, capacity, sample_efficiency]
     else:
         makers += [error_ratios, omega_ablation, adaptations]
     return [table for make in makers if (table := make(comparison)).rows]
@@ -113,6 +115,27 @@ def sample_efficiency(comparison: Comparison) -> Table:
     )
     header = ["learner", "setting", "samples needed", "censored (%)"]
     return Table("samples_to_90", "samples needed to reach 90%", header, rows, caption, decimals=1)
+
+
+def graphs(comparison: Comparison) -> Table:
+    """How large each block graph is, and whether its pathways follow the domains."""
+    rows: list[list[Cell]] = []
+    for outcome in comparison.finished:
+        runs = [trial.progress for trial in outcome.finals if trial.progress.pathways]
+        if not runs:
+            continue
+        widest = max(len(set(used)) for run in runs for used in zip(*run.pathways, strict=True))
+        indices = [rand_index(run.pathways, run.task_domains) for run in runs]
+        known = len(set(runs[0].task_domains)) > 1
+        rows.append(
+            [outcome.learner, widest, *([fmean(indices), min(indices)] if known else [None, None])]
+        )
+    header = ["learner", "most blocks in a layer", "adjusted Rand index", "lowest of any seed"]
+    caption = (
+        "At the end of the stream. The index is 1 if two tasks share a pathway exactly when they "
+        "share a domain, and about 0 if pathways are random. No learner is told the domains."
+    )
+    return Table("graphs", "pathways and domains", header, rows, caption)
 
 
 def block_use(outcome: Outcome) -> Table:

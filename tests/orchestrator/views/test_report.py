@@ -2,6 +2,7 @@ import csv
 import math
 import shutil
 from html.parser import HTMLParser
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -49,7 +50,7 @@ def test_both_papers_tables_and_figures_on_one_page(tmp_path):
     store = stored_sweep(tmp_path, learners, notes=["A stand-in."])
     page = Page(store)
     expected = {
-        "stream": "results differences ranks capacity samples_to_90 blocks_of_osml search",
+        "stream": "results differences ranks graphs capacity samples_to_90 blocks_of_osml search",
         "shots": "results differences omega adaptation search",
         "regression": "results error_ratios adaptation search",
     }
@@ -162,3 +163,23 @@ def test_ticks_lie_where_their_labels_say(log):
         assert len(scale.ticks) >= 2
         for at, label in scale.ticks:
             assert at == pytest.approx(scale(float(label)), abs=1)
+
+
+def test_the_rand_index_of_pathways_and_domains_matches_a_count_of_pairs(tmp_path):
+    store = stored_sweep(tmp_path, {"stream": ["osml", "nt"]})
+    Page(store)
+    indices = []
+    for trial_id in store.sweep().experiments[0].studies[0].finals:
+        progress = store.trial(trial_id).progress
+        path, domain = (
+            np.array([a == b for a, b in combinations(labels, 2)])
+            for labels in (progress.pathways, progress.task_domains)
+        )
+        chance = path.mean() * domain.sum()
+        indices.append(
+            ((path & domain).sum() - chance) / ((path.sum() + domain.sum()) / 2 - chance)
+        )
+    (row,) = table(store, "stream-graphs")
+    assert (row["learner"], row["most blocks in a layer"]) == ("osml", "3")
+    assert float(row["adjusted Rand index"]) == pytest.approx(np.mean(indices), abs=1e-5)
+    assert float(row["lowest of any seed"]) == pytest.approx(min(indices), abs=1e-5)
