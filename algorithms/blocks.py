@@ -1,6 +1,6 @@
 """The three kinds of block, as functions of weights with a leading task axis.
 
-A conv block is a 3x3 convolution, batch norm, a 2x2 max-pool and a ReLU, on maps of shape
+A conv block is a 3x3 convolution, batch norm, a max-pool and a ReLU, on maps of shape
 `[tasks, height, width, n, channels]`.
 """
 
@@ -66,22 +66,27 @@ def _gram(rows: Tensor) -> Tensor:
 
 
 def conv_block(
-    maps: Tensor | Patches, weight: Tensor, scale: Tensor, shift: Tensor, given: Statistics | None
+    maps: Tensor | Patches,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    given: Statistics | None,
+    window: int = 2,
 ) -> tuple[Tensor, Statistics | None]:
     """Without `given` statistics, each task is normalised by its own batch.
 
     Those statistics are returned too, when gradients are off.
     """
     if isinstance(maps, Patches):
-        return _patch_block(maps, weight, scale, shift, given)
+        return _patch_block(maps, weight, scale, shift, given, window)
     convolution = convolution_for(maps, weight)
     if given is not None:
         gain = scale * (given.variance + EPSILON).rsqrt()
-        pooled = max_pool(convolution(maps, weight * gain[..., None, None, None]))
+        pooled = max_pool(convolution(maps, weight * gain[..., None, None, None]), window)
         return (pooled + (shift - gain * given.mean)[:, None, None, None]).relu_(), given
     if torch.is_grad_enabled():
-        return _Block.apply(maps, weight, scale, shift, convolution)[0], None
-    outputs, at = normalise_and_pool(convolution(maps, weight), scale, shift)
+        return _Block.apply(maps, weight, scale, shift, convolution, window)[0], None
+    outputs, at = normalise_and_pool(convolution(maps, weight), scale, shift, window)
     return outputs, Statistics(*at.moments())
 
 
@@ -107,7 +112,12 @@ def adapter_block(
 
 
 def _patch_block(
-    patches: Patches, weight: Tensor, scale: Tensor, shift: Tensor, given: Statistics | None
+    patches: Patches,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    given: Statistics | None,
+    window: int,
 ) -> tuple[Tensor, Statistics | None]:
     kernels, statistics = by_offset(weight).flatten(1, 3), given
     if given is None:
@@ -118,7 +128,8 @@ def _patch_block(
     gain = scale * ((variance if given is None else given.variance) + EPSILON).rsqrt()
     offset = shift if given is None else shift - gain * given.mean
     folded = torch.cat([kernels * gain.unsqueeze(1), offset.unsqueeze(1)], 1)
-    return max_pool(product(patches.rows, folded).view(*patches.shape, -1)).relu(), statistics
+    maps = product(patches.rows, folded).view(*patches.shape, -1)
+    return max_pool(maps, window).relu(), statistics
 
 
 class _Block(torch.autograd.Function):
@@ -130,11 +141,17 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, maps: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, conv: Convolution
+        ctx: Any,
+        maps: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        conv: Convolution,
+        window: int,
     ) -> tuple[Tensor, ...]:
         tiles, kernels = conv.encode_maps(maps), conv.encode_weight(weight)
         convolved = conv.decode(conv.core(tiles, kernels))
-        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift)
+        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift, window)
         ctx.conv = conv
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(outputs, tiles, kernels, convolved, scale)
@@ -155,7 +172,7 @@ class _Block(torch.autograd.Function):
             of_weight = conv.encode_weight.transposed(_plus(conv.core(tiles, slope, 1), of_kernels))
         if ctx.needs_input_grad[0]:
             of_maps = conv.encode_maps.transposed(_plus(conv.core(kernels, slope, 0), of_tiles))
-        return of_maps, of_weight, of_scale, of_shift, None
+        return of_maps, of_weight, of_scale, of_shift, None, None
 
 
 def _plus(slope: Tensor, other: Tensor | None) -> Tensor:

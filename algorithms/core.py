@@ -65,6 +65,15 @@ class Episodes(NamedTuple):
     query: Batch
     classes: Tensor | None = None  # [tasks, ways]: the training class behind each label
 
+    def pooled(self, classes: int) -> Batch:
+        """All examples as one task, labelled by which of the training `classes` they belong to."""
+        inputs, targets = (torch.cat(both, 1) for both in zip(*self[:2], strict=True))
+        if self.classes is not None:
+            labels = self.classes.gather(1, targets.argmax(-1))
+            everyone = torch.arange(classes, device=labels.device)
+            targets = (labels[..., None] == everyone).to(inputs.dtype)
+        return Batch(inputs.flatten(0, 1)[None], targets.flatten(0, 1)[None])
+
 
 def to_inputs(stored: Tensor) -> Tensor:
     """Network inputs from stored rows, which are uint8 pixels or floating-point features."""
@@ -168,3 +177,11 @@ class HasPathways(Protocol):
 
     def pathways(self, state: State) -> list[list[int]]:
         """For each task so far, the block that it uses in each layer."""
+
+
+@runtime_checkable
+class HasBuffer(Protocol):
+    """A learner that replays only some tasks, so that an export need not carry the others."""
+
+    def buffered(self, state: State) -> list[int]:
+        """The places in the stream of the tasks that it may still replay."""

@@ -1,8 +1,8 @@
-"""The one inner loop, and the one outer step: a task-batched gradient followed by Adam."""
+"""The one inner loop, and the one outer step: a task-batched gradient followed by an update."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,8 @@ from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
 from metatrail.algorithms.networks import Network, select, without
+from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable, stepped, updated
 from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
-
-Rates = float | Tensor | Mapping[str, float | Tensor]
-"""One step size, or one for each weight by name."""
 
 
 @dataclass
@@ -39,15 +37,6 @@ class Losses(NamedTuple):
 
 Objective = Callable[..., Tensor | Losses]
 """`objective(weights, *per_task)`. Every tensor going in or out has a leading task axis."""
-
-
-class Trainable(TypedDict):
-    """Weights without a task axis, and Adam's memory of them."""
-
-    weights: Weights
-    mean: Weights
-    square: Weights
-    steps: Tensor
 
 
 class Step(NamedTuple):
@@ -98,9 +87,7 @@ def inner_loop(
                 name: x if second_order and x.requires_grad else x.detach().requires_grad_()
                 for name, x in own.items()
             }
-            own = _stepped(
-                own, differentiate(loss(at | held), at, create_graph=second_order), rates
-            )
+            own = stepped(own, differentiate(loss(at | held), at, create_graph=second_order), rates)
         adapted.append(own)
     return joined(adapted) | fixed
 
@@ -178,42 +165,24 @@ def trainable(weights: Weights) -> Trainable:
     return Trainable(weights=weights, mean=zeros, square=zeros, steps=steps)
 
 
-def adam(state: Trainable, slopes: Weights, rate: Rates) -> Trainable:
-    """One step of Adam with PyTorch's defaults."""
-    names, steps = list(state["weights"]), state["steps"] + 1
-    new = [slopes[name] for name in names]
-    mean = torch._foreach_lerp([state["mean"][name] for name in names], new, 0.1)
-    square = torch._foreach_mul([state["square"][name] for name in names], 0.999)
-    torch._foreach_addcmul_(square, new, new, 0.001)
-    spread = torch._foreach_div(square, 1 - 0.999**steps)
-    torch._foreach_sqrt_(spread)
-    torch._foreach_add_(spread, 1e-8)
-    torch._foreach_mul_(spread, 1 - 0.9**steps)
-    direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
-    return Trainable(
-        weights=_stepped(state["weights"], direction, rate),
-        mean=dict(zip(names, mean, strict=True)),
-        square=dict(zip(names, square, strict=True)),
-        steps=steps,
-    )
-
-
-def descend(objective: Objective, state: Trainable, rate: Rates, *inputs: Any) -> Step:
-    """One Adam step on the objective's mean over tasks; a frequent one is recorded and replayed."""
+def descend(
+    objective: Objective, state: Trainable, rate: Rates, *inputs: Any, by: Optimiser = "adam"
+) -> Step:
+    """One step on the objective's mean over tasks; a frequent one is recorded and replayed."""
     run: Callable[..., tuple[Step, int]] = REPLAYERS.get(state["steps"].device.type, counted_step)
-    step, gradients = run(objective, rate, state, *inputs)
+    step, gradients = run(objective, rate, by, state, *inputs)
     meter.gradients += gradients
     return step
 
 
 def counted_step(
-    objective: Objective, rate: Rates, state: Trainable, *inputs: Any
+    objective: Objective, rate: Rates, by: Optimiser, state: Trainable, *inputs: Any
 ) -> tuple[Step, int]:
     """`descend` as a pure function, which returns its work, since a replay runs no Python."""
     before = meter.gradients
     try:
         loss, slopes, kept = gradient(objective, state["weights"], *inputs)
-        return Step(adam(state, slopes, rate), loss, kept), meter.gradients - before
+        return Step(updated(state, slopes, rate, by), loss, kept), meter.gradients - before
     finally:
         meter.gradients = before
 
@@ -222,17 +191,6 @@ REPLAYERS: dict[str, Callable[..., tuple[Step, int]]] = {
     "cuda": Replayer(counted_step, CudaRecorder(), patience=1),
     "cpu": Replayer(counted_step, record_on_cpu, patience=100),  # recording takes seconds
 }
-
-
-def _stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
-    stepped = {}
-    for name, value in weights.items():
-        size = rate[name] if isinstance(rate, Mapping) else rate
-        if isinstance(size, Tensor):
-            stepped[name] = value.addcmul(slopes[name], size, value=-1)
-        else:
-            stepped[name] = value.add(slopes[name], alpha=-size)
-    return stepped
 
 
 def _over_tasks(slope: Tensor) -> Tensor:

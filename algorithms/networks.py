@@ -13,10 +13,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from metatrail.algorithms.augmentation import Augmentation
 from metatrail.algorithms.blocks import Patches, Statistics, adapter_block, conv_block, first_maps
 from metatrail.algorithms.blocks import linear as linear
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
+from metatrail.algorithms.optimisers import Optimiser
 
 HeadStart = Literal["zero", "random"]
 
@@ -35,6 +37,9 @@ class Network:
     blocks: tuple[int, ...] = ()  # parallel blocks in each layer, averaged: the -Large forms
     device: str = "cpu"
     pretrained: Weights | None = field(default=None, compare=False, repr=False)
+    unpooled: int = 0  # the last so many blocks keep the size of their maps
+    augment: Augmentation = field(default_factory=Augmentation)
+    optimiser: Optimiser = "adam"  # for a learner to pass to `descend`
 
     @property
     def convolutional(self) -> bool:
@@ -50,8 +55,12 @@ class Network:
         return self.width if self.depth and not self.adapts_features else self.input_shape[-1]
 
     @property
+    def pools(self) -> int:
+        return max(self.depth - self.unpooled, 0)
+
+    @property
     def feature_size(self) -> int:
-        return self.channels * math.prod(side >> self.depth for side in self.input_shape[:-1])
+        return self.channels * math.prod(side >> self.pools for side in self.input_shape[:-1])
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.get_default_dtype(), device=self.device)
@@ -155,7 +164,14 @@ class Network:
     def embedder(self, weights: Weights, training_inputs: Tensor) -> Predictor:
         """Features of test inputs, normalised by the statistics of the task's training inputs."""
         statistics = [] if self.transductive else self._forward(weights, training_inputs, ())[1]
-        return torch.no_grad()(lambda inputs: self.features(weights, inputs, statistics))
+
+        @torch.no_grad()
+        def embed(inputs: Tensor) -> Tensor:
+            count = self.augment.views if self.convolutional else 1
+            views = (self.augment.view(inputs, number) for number in range(count))
+            return torch.stack([self.features(weights, x, statistics) for x in views]).mean(0)
+
+        return embed
 
     def predictor(self, weights: Weights, training_inputs: Tensor) -> Predictor:
         embed = self.embedder(weights, training_inputs)
@@ -191,7 +207,8 @@ class Network:
             if self.convolutional:
                 scale, shift = weights[f"{layer}.scale"], weights[f"{layer}.shift"]
                 statistics = given[layer] if given else None
-                maps, statistics = conv_block(maps, weight, scale, shift, statistics)
+                window = 2 if layer < self.pools else 1
+                maps, statistics = conv_block(maps, weight, scale, shift, statistics, window)
                 used += [statistics] if statistics else []
             elif self.adapts_features:
                 assert isinstance(maps, Tensor)

@@ -40,7 +40,9 @@ class Normalised(NamedTuple):
         return _slopes(self, slope)[:3]
 
 
-def normalise_and_pool(maps: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Normalised]:
+def normalise_and_pool(
+    maps: Tensor, scale: Tensor, shift: Tensor, window: int
+) -> tuple[Tensor, Normalised]:
     """Not differentiable by autograd: see `Normalised.slopes`."""
     share, total = 1 / maps.shape[1:4].numel(), _sum(maps)
     scale, shift = scale.view_as(total), shift.view_as(total)
@@ -48,7 +50,7 @@ def normalise_and_pool(maps: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tens
     squares = _sum(centred * centred)
     factor = torch.full_like(total, EPSILON).add_(squares, alpha=share).rsqrt_().copysign_(scale)
     unit, size = centred.mul_(factor), scale.abs()
-    pooled, winners = contest(unit)
+    pooled, winners = contest(unit, window)
     outputs = torch.addcmul(shift, pooled, size).relu_()
     return outputs, Normalised(unit, pooled, winners, share, total, squares, factor, size)
 

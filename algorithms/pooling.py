@@ -1,4 +1,7 @@
-"""The 2x2 max-pool of maps `[tasks, height, width, n, channels]`. Of equal values, one wins."""
+"""The max-pool of maps `[tasks, height, width, n, channels]`. Of equal values, one wins.
+
+Its window has a side of 2, or of 1 in a block that keeps its map's size.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ class Winners(NamedTuple):
 
     places: Tensor
     shape: torch.Size  # of the maps before pooling
+    window: int
 
     def pick(self, maps: Tensor) -> Tensor:
         tasks, height, width, n, channels = self.shape
@@ -26,24 +30,25 @@ class Winners(NamedTuple):
     def spread(self, pooled: Tensor, like: Tensor | None = None) -> Tensor:
         """The transpose of `pick`. Of `like`, only the shape and layout are read."""
         like = pooled.new_empty(self.shape) if like is None else like
+        window = (self.window, self.window)
         planes: Tensor = torch.ops.aten.max_pool2d_with_indices_backward.default(
-            _planes(pooled), _planes(like), (2, 2), (2, 2), (0, 0), (1, 1), False, self.places
+            _planes(pooled), _planes(like), window, window, (0, 0), (1, 1), False, self.places
         )
         return planes.permute(0, 2, 3, 1).view(self.shape)
 
 
-def max_pool(maps: Tensor) -> Tensor:
+def max_pool(maps: Tensor, window: int) -> Tensor:
     """Differentiable to any order; unlike PyTorch's own, it does not keep its input alive."""
-    pooled: Tensor = _Pool.apply(maps)
+    pooled: Tensor = _Pool.apply(maps, window)
     return pooled
 
 
-def contest(maps: Tensor) -> tuple[Tensor, Winners]:
+def contest(maps: Tensor, window: int) -> tuple[Tensor, Winners]:
     """The pooled maps, and where they came from."""
     tasks, height, width, n, channels = shape = maps.shape
-    planes, places = torch._C._nn.max_pool2d_with_indices(_planes(maps), 2)
-    pooled = planes.permute(0, 2, 3, 1).view(tasks, height // 2, width // 2, n, channels)
-    return pooled, Winners(places, shape)
+    planes, places = torch._C._nn.max_pool2d_with_indices(_planes(maps), window)
+    pooled = planes.permute(0, 2, 3, 1).view(tasks, height // window, width // window, n, channels)
+    return pooled, Winners(places, shape, window)
 
 
 def _planes(maps: Tensor) -> Tensor:
@@ -53,10 +58,10 @@ def _planes(maps: Tensor) -> Tensor:
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, maps: Tensor) -> Tensor:
-        pooled, ctx.winners = contest(maps)
+    def forward(ctx: Any, maps: Tensor, window: int) -> Tensor:
+        pooled, ctx.winners = contest(maps, window)
         return pooled
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
-        return Linear(ctx.winners.spread, ctx.winners.pick)(slope)
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return Linear(ctx.winners.spread, ctx.winners.pick)(slope), None

@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 from types import ModuleType
 from typing import Any
 
+from metatrail.algorithms.augmentation import Augmentation
 from metatrail.algorithms.core import Weights
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.setup import Setup
@@ -47,6 +48,9 @@ def build_network(spec: TrialSpec, device: str, pretrained: Weights | None = Non
         blocks=tuple(spec.network.blocks),
         device=device,
         pretrained=pretrained,
+        unpooled=spec.network.unpooled,
+        augment=Augmentation(spec.network.jitter, spec.network.mirror, spec.network.views),
+        optimiser=spec.network.optimiser,
     )
 
 

@@ -145,7 +145,7 @@ def probe(spec: TrialSpec, learner: LearnerConfig, noise: Data) -> Cost:
     episodes = FewShotProtocol(spec, built, network, noise)
     for _ in range(2):
         started = time.process_time()
-        state, _ = built.learn(state, episodes.sampler.training(key, training.meta_batch), key)
+        state, _ = built.learn(state, episodes.lesson(key), key)
     learning, started = (time.process_time() - started) * spec.steps, time.process_time()
     for shape in episodes.shapes:
         episodes.score(state, {}, "validation", shape, 2)

@@ -51,6 +51,10 @@ class Repeats(Section):
     seeds: Annotated[int, Field(ge=1, le=MOST_SEEDS)]
 
 
+class Recipe(Section):
+    recipe: Literal["plain", "modern"]
+
+
 class Running(Section):
     """Where and how a sweep runs. Nothing here changes a result."""
 
@@ -79,6 +83,7 @@ class ExperimentConfig:
     search: Search
     seeds: int
     learners: list[LearnerConfig]
+    modern: bool  # the recipe
     pretraining: "ExperimentConfig | None" = None
 
 
@@ -181,7 +186,7 @@ def valid_keys(content: dict[str, Any], entries: list[str]) -> set[str]:
         "search": Search.model_fields,
     }
     keys = {f"{section}.{key}" for section, names in sections.items() for key in names}
-    return keys.union(["seeds"], *map(roster.settable_keys, entries))
+    return keys.union(["seeds", "recipe"], *map(roster.settable_keys, entries))
 
 
 def refuse_unknown(key: str, valid: set[str]) -> None:
@@ -207,9 +212,15 @@ def experiment(
     kind, user = content["kind"], nest(given)
     asked = validated(DataSpec, merge(content["data"], user.get("data", {})), "data.")
     few_samples = content.get("with_few_samples", {})
+    # One learner that asks for the modern recipe brings it to all, so that they compare fairly.
+    wanted = any(roster.defaults(entry).get("recipe") == "modern" for entry in entries)
+    recipe = {"recipe": given.get("recipe", "modern" if wanted else "plain")}
+    on_pixels = not asked.backbone and asked.source != "regression"
+    modern = validated(Recipe, recipe, "").recipe == "modern" and on_pixels
     layers = [
         content,
         few_samples if asked.samples and asked.samples <= few_samples.get("up_to", 0) else {},
+        content.get("with_modern_recipe", {}) if modern else {},
         content.get("with_backbone", {}) if asked.backbone else {},
         content["budget"][kind],
         content["at_budget"].get(budget, {}),
@@ -237,6 +248,7 @@ def experiment(
         search=search,
         seeds=validated(Repeats, {"seeds": merged["seeds"]}, "").seeds,
         learners=learners,
+        modern=modern,
     )
 
 

@@ -4,7 +4,7 @@ from metatrail.datasets.catalog import Data, Survey
 from metatrail.datasets.streams import stream
 from metatrail.orchestrator.errors import SweepError
 from metatrail.orchestrator.ledger import Entry
-from metatrail.orchestrator.model import Model, packed
+from metatrail.orchestrator.model import Model
 from metatrail.orchestrator.plan import StudyPlan
 from metatrail.orchestrator.records import ModelCard
 from metatrail.orchestrator.trial import pretrained_body, restore
@@ -17,8 +17,7 @@ def exported(plan: StudyPlan, entry: Entry, survey: Survey, data: Data) -> Model
         raise SweepError(f"The checkpoint of trial {spec.id} is damaged. Run the command again.")
     tasks = []
     if spec.kind == "online":
-        scored = stream(data, spec.data.spec, spec.seed, "test", "cpu")
-        tasks = [packed(each.train, plan.learner.replays) for each in scored]
+        tasks = [each.train for each in stream(data, spec.data.spec, spec.seed, "test", "cpu")]
     card = ModelCard(
         trial=spec.id,
         created_ms=entry.trial.created_ms,
@@ -32,4 +31,4 @@ def exported(plan: StudyPlan, entry: Entry, survey: Survey, data: Data) -> Model
         },
     )
     state, _ = restore(checkpoint, "cpu")
-    return Model(card, state, tasks, pretrained_body(stage, "cpu"), entry.source)
+    return Model(card, state, tasks, pretrained_body(stage, "cpu"), entry.source).packed()

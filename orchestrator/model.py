@@ -15,7 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Key, Predictor, State, Task, Weights, to_inputs
+from metatrail.algorithms.core import (
+    Batch,
+    HasBuffer,
+    Key,
+    Predictor,
+    State,
+    Task,
+    Weights,
+    to_inputs,
+)
 from metatrail.datasets.images import list_class_folders, list_images, read_inputs
 from metatrail.datasets.specs import DataError
 from metatrail.orchestrator.assembly import build_learner, build_network
@@ -138,7 +147,15 @@ class Model:
             )
         key = Key((self.card.spec.seed, len(self.tasks), "learn"))
         state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
-        return replace(self, state=state, tasks=[*self.tasks, packed(task, self.card.replays)])
+        return replace(self, state=state, tasks=[*self.tasks, task]).packed()
+
+    def packed(self) -> "Model":
+        """With tasks that own their images, and only those that the learner may replay."""
+        learner = self.learner()
+        replayed = set(range(len(self.tasks)) if self.card.replays else ())
+        if isinstance(learner, HasBuffer):
+            replayed &= set(learner.buffered(self.state))
+        return replace(self, tasks=[packed(t, n in replayed) for n, t in enumerate(self.tasks)])
 
     def read(self, support: Support) -> tuple[list[str], Task]:
         if self.card.spec.data.regression:

@@ -184,6 +184,8 @@ class Plan:
         if before := experiment.pretraining:
             stage = self.enrol_stage(before, surveys[before.name])
             notes.append(f"Every learner starts from one network pre-trained on {before.name}.")
+        if experiment.modern:
+            notes.append("Every learner has the modern recipe, which the papers' learners had not.")
         if experiment.network.transductive:
             notes.append("Batch norm is transductive: test images share their statistics.")
         plans: dict[str, StudyPlan] = {}

@@ -49,10 +49,11 @@ def survey_data(config: Config) -> dict[str, Survey]:
     for each in with_stages(config):
         found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
         side = min(found.input_shape[:-1], default=None)
-        if side is not None and side >> each.network.depth == 0:
+        allowed = side and side.bit_length() - 1 + each.network.unpooled
+        if allowed is not None and each.network.depth > allowed:
             raise Refusal(
-                f"Each block halves the image, and {side} pixels allow {side.bit_length() - 1} "
-                f"blocks, not network.depth={each.network.depth}. Lower it, or raise data.size."
+                f"Pooling halves the image, and {side} pixels allow {allowed} blocks, not "
+                f"network.depth={each.network.depth}. Lower it, or raise data.size."
             )
         if each.network.depth == 0 and side is not None:
             raise Refusal("A network on images needs network.depth=1 or more.")

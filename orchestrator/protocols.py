@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from metatrail.algorithms.core import HasPathways, Key, Metrics, State, Task
+from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task
 from metatrail.algorithms.gradients import meter
 from metatrail.algorithms.networks import Network, per_task
 from metatrail.datasets.episodes import sampler
@@ -124,8 +124,8 @@ class FewShotProtocol:
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         at_point = progress.step + 1 in self.points
         with counted(progress, self.network.device):
-            episodes = self.sampler.training(key / "episodes", self.training.meta_batch)
-            state, metrics = self.annealed(progress.step).learn(state, episodes, key / "learn")
+            learner = self.annealed(progress.step)
+            state, metrics = learner.learn(state, self.lesson(key), key / "learn")
             if at_point:  # reading waits for a GPU, so that its queued work is counted too
                 metrics = {name: float(value) for name, value in metrics.items()}
         if not at_point:
@@ -135,6 +135,10 @@ class FewShotProtocol:
         mean = fmean(scores.values())
         found = {f"validation_{name}/{shape}": sign * score for shape, score in scores.items()}
         return Stepped(state, mean, {**metrics, **found, f"validation_{name}": sign * mean})
+
+    def lesson(self, key: Key) -> Episodes:
+        episodes = self.sampler.training(key / "episodes", self.training.meta_batch)
+        return self.network.augment.episodes(episodes, key / "augment")
 
     def annealed(self, step: int) -> Any:
         if self.training.schedule == "constant":

@@ -34,6 +34,11 @@ class NetworkSpec(Record):
     smoothing: Annotated[float, Field(ge=0, lt=1)]
     transductive: bool
     blocks: list[PositiveInt] = []
+    unpooled: NonNegativeInt = 0
+    jitter: Annotated[float, Field(ge=0, le=0.4)] = 0.0  # from 0.5 on, a map could flatten an image
+    mirror: bool = False
+    views: Annotated[int, Field(ge=1, le=9)] = 1
+    optimiser: Literal["adam", "muon"] = "adam"
 
 
 class OnlineTraining(Record):

@@ -17,11 +17,30 @@ from metatrail.orchestrator.overrides import merge
 from metatrail.orchestrator.records import LearnerSpec, Options, Range
 
 FOLDER = files("metatrail.configs") / "learner"
-TRAITS = ("_target_", "about", "kind", "extends", "sized_by", "replays", "needs_classes", "source")
+TRAITS = (
+    "_target_",
+    "about",
+    "kind",
+    "extends",
+    "sized_by",
+    "replays",
+    "needs_classes",
+    "recipe",
+    "source",
+)
 TUNING = ("space", "paper", "annealed", "test_grid", "variants")
 """Every other key in a learner's file is a field of its class."""
 
-MAY_BE_ZERO = {"margin", "prior_weight", "warm_up", "cool_down", "test_steps", "search_steps"}
+MAY_BE_ZERO = {
+    "margin",
+    "prior_weight",
+    "warm_up",
+    "cool_down",
+    "test_steps",
+    "search_steps",
+    "focus",
+    "sharing",
+}
 
 Layer = Mapping[str, Mapping[str, Any]]
 """The `learner` section of an experiment, a budget or a command: by name, or under `all`."""

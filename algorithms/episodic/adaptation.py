@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Literal
 
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
-from metatrail.algorithms.gradients import Rates, inner_loop
+from metatrail.algorithms.gradients import inner_loop
 from metatrail.algorithms.networks import Network, per_task, stack
+from metatrail.algorithms.optimisers import Rates
 
 Head = Literal["zero", "random", "trained"]
 """How a test task's head starts. The trained one fits only the number of outputs it had."""

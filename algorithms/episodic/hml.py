@@ -54,7 +54,7 @@ class HML:
             name: self.gamma if name.startswith("omega.") else self.beta
             for name in state["weights"]
         }
-        state, loss, _ = descend(self.meta_loss, state, rates, episodes)
+        state, loss, _ = descend(self.meta_loss, state, rates, episodes, by=self.network.optimiser)
         return state, {"loss": loss}
 
     def meta_loss(self, weights: Weights, episodes: Episodes) -> Losses:

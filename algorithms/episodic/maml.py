@@ -38,7 +38,9 @@ class MAML:
         )
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(self.meta_loss, state, self.beta, episodes)
+        state, loss, _ = descend(
+            self.meta_loss, state, self.beta, episodes, by=self.network.optimiser
+        )
         return state, {"loss": loss}
 
     def meta_loss(self, theta: Weights, episodes: Episodes) -> Tensor:

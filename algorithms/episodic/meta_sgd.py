@@ -41,7 +41,7 @@ class MetaSGD:
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
         names = state["weights"]
         rates = {name: self.gamma if name.startswith("step.") else self.beta for name in names}
-        state, loss, _ = descend(self.meta_loss, state, rates, episodes)
+        state, loss, _ = descend(self.meta_loss, state, rates, episodes, by=self.network.optimiser)
         return state, {"loss": loss}
 
     def meta_loss(self, weights: Weights, episodes: Episodes) -> Tensor:

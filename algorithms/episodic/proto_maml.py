@@ -30,7 +30,9 @@ class ProtoMAML:
         return trainable(self.network.new_body(key))
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(self.meta_loss, state, self.beta, episodes)
+        state, loss, _ = descend(
+            self.meta_loss, state, self.beta, episodes, by=self.network.optimiser
+        )
         return state, {"loss": loss}
 
     def with_head(self, body: Weights, support: Batch) -> Weights:

@@ -24,7 +24,7 @@ class ProtoNet:
         return trainable(self.network.new_body(key))
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(self.loss, state, self.beta, episodes)
+        state, loss, _ = descend(self.loss, state, self.beta, episodes, by=self.network.optimiser)
         return state, {"loss": loss}
 
     def loss(self, body: Weights, episodes: Episodes) -> Tensor:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Episodes, Key, Metrics, Predictor, Rate, State, Task, Weights
-from metatrail.algorithms.gradients import Losses, Trainable, descend, inner_loop, trainable
+from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
 from metatrail.algorithms.networks import per_task, stack
 from metatrail.algorithms.online.setup import Replay, Setup, store_heads
+from metatrail.algorithms.optimisers import Trainable
 
 WINDOW = 5  # meta-steps over which a component's tasks are counted
 LEAST_COUNT = 0.01  # keeps log n finite; a component does not train on a smaller share of a task
@@ -71,7 +72,13 @@ class DPM:
                 heads = self.heads_of(state, n, picks, tasks, key)
                 weights = gamma[rows, n] * len(rows) / self.meta_batch  # `descend` takes a mean
                 components[n], metrics["loss"], adapted = descend(
-                    self.meta_loss, components[n], self.beta3, heads, episodes, weights
+                    self.meta_loss,
+                    components[n],
+                    self.beta3,
+                    heads,
+                    episodes,
+                    weights,
+                    by=self.setup.network.optimiser,
                 )
                 store_heads(state["heads"][n], picks, adapted)
 

@@ -34,7 +34,7 @@ class FTML:
             picks, episodes = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
             own = stack([heads[pick] for pick in picks])
             shared, metrics["loss"], adapted = descend(
-                self.meta_loss, shared, self.beta3, own, episodes
+                self.meta_loss, shared, self.beta3, own, episodes, by=self.setup.network.optimiser
             )
             store_heads(heads, picks, adapted)
         return {"shared": shared, "heads": heads}, metrics

@@ -85,7 +85,9 @@ class HSML:
         for step in range(self.meta_steps):
             picks, episodes = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
             own = stack([heads[pick] for pick in picks])
-            meta, metrics["loss"], adapted = descend(self.meta_loss, meta, rates, own, episodes)
+            meta, metrics["loss"], adapted = descend(
+                self.meta_loss, meta, rates, own, episodes, by=self.setup.network.optimiser
+            )
             store_heads(heads, picks, adapted)
         return {"shared": meta, "heads": heads}, metrics
 

@@ -34,7 +34,9 @@ class Joint:
             picks, episodes = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
             batch = Batch(*(torch.cat(both, 1) for both in zip(*episodes[:2], strict=True)))
             own = stack([heads[pick] for pick in picks])
-            shared, metrics["loss"], stepped = descend(self.loss, shared, self.beta3, own, batch)
+            shared, metrics["loss"], stepped = descend(
+                self.loss, shared, self.beta3, own, batch, by=self.setup.network.optimiser
+            )
             store_heads(heads, picks, stepped)
         return {"shared": shared, "heads": heads}, metrics
 

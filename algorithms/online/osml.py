@@ -14,9 +14,10 @@ from typing import Literal
 from torch import Tensor
 
 from metatrail.algorithms.core import Episodes, Key, Metrics, Predictor, Rate, State, Task, Weights
-from metatrail.algorithms.gradients import Losses, Trainable, descend, inner_loop, trainable
+from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
 from metatrail.algorithms.networks import select, separate, side_by_side, stack, without
 from metatrail.algorithms.online.setup import Setup, store_heads
+from metatrail.algorithms.optimisers import Trainable
 
 Graph = list[list[Trainable]]  # by layer, then block
 Pathway = list[int]
@@ -75,7 +76,9 @@ class OSML:
         rates = {name: self.beta2 if name.endswith(".mix") else self.beta1 for name in weights}
         for step in range(self.search_steps):  # eq. 5
             episodes = self.setup.episodes([task], key / "step" / step)
-            scratch = descend(self.search_loss, scratch, rates, episodes).trainable
+            scratch = descend(
+                self.search_loss, scratch, rates, episodes, by=network.optimiser
+            ).trainable
 
         pathway = [0] * len(graph)
         for layer, blocks in enumerate(graph[: network.depth]):
@@ -130,7 +133,12 @@ class OSML:
                 updated = graph[layer][block]["weights"]
                 rest = [without(along(graph, pathways[k]) | heads[k], *updated) for k in picks]
                 graph[layer][block], metrics["loss"], adapted = descend(
-                    self.block_loss, graph[layer][block], self.beta3, stack(rest), episodes
+                    self.block_loss,
+                    graph[layer][block],
+                    self.beta3,
+                    stack(rest),
+                    episodes,
+                    by=self.setup.network.optimiser,
                 )
                 store_heads(heads, picks, adapted)
         return metrics

@@ -72,7 +72,9 @@ class Setup:
             task.episode(key / n, self.batch_size, self.outputs) for n, task in enumerate(tasks)
         ]
         supports, queries, _ = zip(*drawn, strict=True)
-        return Episodes(join_batches(supports), join_batches(queries))
+        return self.network.augment.episodes(
+            Episodes(join_batches(supports), join_batches(queries)), key
+        )
 
     def replay(self, tasks: Sequence[Task], among: Sequence[int], count: int, key: Key) -> Replay:
         """Draw `count` of the tasks whose places are `among`, uniformly."""
@@ -103,8 +105,11 @@ class Setup:
         state = trainable(weights)
         for step in range(self.finetune_steps):
             batch = self.sample(task, key / "finetune" / step, self.finetune_batch_size)
+            batch = self.network.augment(batch, key / "augment" / step)
             decayed = rate * (1 - step / self.finetune_steps)
-            state = descend(self.network.loss, state, decayed, batch).trainable
+            state = descend(
+                self.network.loss, state, decayed, batch, by=self.network.optimiser
+            ).trainable
         return state["weights"]
 
     def predictor(self, weights: Weights, task: Task, key: Key) -> Predictor:

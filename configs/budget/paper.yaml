@@ -7,6 +7,7 @@ budget:
     training: {batch_size: 25, finetune_steps: 300, finetune_batch_size: 50}
     learner:
       all: {meta_steps: 100, search_steps: 50, margin: 0.5, inner_steps: 5, second_order: true}
+      osml_plus: {meta_steps: 1000}
   few_shot:
     data: {size: null}
     training:

@@ -18,3 +18,5 @@ with_backbone:  # one adapter on its features; the rates suit 512 of them
     all: {alpha: 0.02, beta: 0.001, gamma: 0.002, sharpness: 0.025}
     finetune: {alpha: 0.003}
     proto_maml: {alpha: 0.003}
+with_modern_recipe:  # mirroring is left to experiments whose classes are known to survive it
+  network: {width: 64, depth: 4, unpooled: 1, jitter: 0.15, views: 3, optimiser: muon}

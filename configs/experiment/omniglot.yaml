@@ -9,3 +9,8 @@ learner:
   finetune: {alpha: 0.01}
 at_budget:
   paper: {network: {width: 64}, training: {meta_batch: 32}}
+with_modern_recipe:
+  network: {jitter: 0.25}
+  training: {steps: 6000, meta_batch: 12}
+  learner:
+    hml_plus: {against: images}

@@ -84,7 +84,13 @@ def test_one_recording_serves_every_rate_and_batch(per_weight, recorder, kernels
         rate = (
             {name: len(name) / 99 / step for name in state["weights"]} if per_weight else 1 / step
         )
-        call = Learner(NETWORK, 0.1 * step).loss, rate, state, episodes(step)
+        call = (
+            Learner(NETWORK, 0.1 * step).loss,
+            rate,
+            ("adam", "muon")[per_weight],
+            state,
+            episodes(step),
+        )
         found.append(replayer(*call))
         expected.append(counted_step(*call))
         state = found[-1][0].trainable
@@ -98,7 +104,7 @@ def test_other_settings_and_shapes_get_their_own_recording(monkeypatch):
     replayer = Replayer(counted_step, recorder := Recorder(), patience=1)
     state = trainable(random_weights(NETWORK, 0, 3))
     for steps, n in [(1, 3), (2, 3), (1, 4)]:
-        call = Learner(NETWORK, 0.1, steps).loss, 0.01, state, episodes(0, n)
+        call = Learner(NETWORK, 0.1, steps).loss, 0.01, "adam", state, episodes(0, n)
         for _ in range(2):
             torch.testing.assert_close(replayer(*call), counted_step(*call))
     assert recorder.count == 3 and len(replayer.kinds) == 2
@@ -107,7 +113,7 @@ def test_other_settings_and_shapes_get_their_own_recording(monkeypatch):
 def test_a_step_that_cannot_be_recorded_still_runs():
     replayer = Replayer(counted_step, recorder := Recorder(), patience=1)
     learner, before = Learner(NETWORK, 0.1), meter.gradients
-    rest = 0.01, trainable(random_weights(NETWORK, 0, 3)), episodes(0)
+    rest = 0.01, "adam", trainable(random_weights(NETWORK, 0, 3)), episodes(0)
     with pytest.warns(UserWarning, match="without a recording"):
         for objective in [learner.reads_back, lambda *given: learner.loss(*given)] * 3:
             torch.testing.assert_close(replayer(objective, *rest), counted_step(objective, *rest))

@@ -8,7 +8,6 @@ from metatrail.algorithms import blocks, chunks, convolution
 from metatrail.algorithms.core import Batch, Episodes
 from metatrail.algorithms.gradients import (
     Losses,
-    adam,
     descend,
     gradient,
     inner_loop,
@@ -16,6 +15,7 @@ from metatrail.algorithms.gradients import (
     trainable,
 )
 from metatrail.algorithms.networks import Network, per_task, select, without
+from metatrail.algorithms.optimisers import updated
 
 SMALL = Network((8, 8, 1), 3, 2)
 NETWORKS = {
@@ -23,6 +23,7 @@ NETWORKS = {
     "odd sides": Network((11, 15, 3), 3, 3, smoothing=0.1),
     "many channels": Network((6, 6, 7), 4, 2),
     "mixed": Network((9, 9, 3), 3, 3, blocks=(2, 1, 3)),
+    "unpooled": Network((6, 7, 3), 3, 3, unpooled=2),
     "vectors": Network((5,), 6, 2, regression=True),
 }
 
@@ -166,7 +167,7 @@ def test_adam_matches_pytorch_and_leaves_its_state_alone():
     first = state = trainable(start)
     for step in range(1, 4):
         slopes = {name: (value * step).cos() for name, value in start.items()}
-        state = adam(state, slopes, rates)
+        state = updated(state, slopes, rates, "adam")
         for name, value in plain.items():
             value.grad = slopes[name]
         theirs.step()

@@ -47,9 +47,9 @@ def prepared(spec, data=None):
         examples, held_out = protocol.stream[2][:2]
         inputs = held_out.take(np.arange(8)).inputs
     else:
-        sampler = FewShotProtocol(spec, learner, network, data).sampler
-        lessons = [sampler.training(KEY / n, 2) for n in range(3)]
-        examples, query, _ = sampler.held_out("test", KEY, Shape(7, 1), range(2))
+        protocol = FewShotProtocol(spec, learner, network, data)
+        lessons = [protocol.lesson(KEY / n) for n in range(3)]
+        examples, query, _ = protocol.sampler.held_out("test", KEY, Shape(7, 1), range(2))
         inputs = query.inputs
     for n, lesson in enumerate(lessons):
         before = pack(state)
@@ -76,7 +76,7 @@ def test_every_learner_runs_on_a_backbones_features(name):
     assert last_update(spec, data).score > 75
 
 
-@pytest.mark.parametrize("name", ["osml", "ftml", "dpm", "hsml", "joint"])
+@pytest.mark.parametrize("name", ["osml", "ftml", "dpm", "hsml", "joint", "osml_plus"])
 def test_replay_alone_improves_a_stream(name):
     """With the fine-tune all but off, any accuracy comes from the meta-updates."""
     data = stream_data(shared_labels=True)
@@ -99,7 +99,8 @@ def test_few_shot_learner_improves_on_unseen_classes(name):
 
 @pytest.mark.parametrize("name", EVERY)
 def test_resumes_exactly(name):
-    spec = changed(spec_of(name), phase="final", seed=1)
+    recipe = "modern" if "_plus" in name else "plain"
+    spec = toy_spec(name, f"recipe={recipe}", phase="final", seed=1)
     updates = list(run_trial(Job(spec, checkpoint_seconds=0), toy_data(spec.kind)))
     unbroken = updates[-1]
     for middle in (updates[1], updates[-3]):
@@ -128,10 +129,25 @@ def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
     for patience in (1, -1):
         replayer = Replayer(gradients.counted_step, record_on_cpu, patience)
         monkeypatch.setitem(gradients.REPLAYERS, "cpu", replayer)
-        learner, state, examples, inputs = prepared(spec_of(name))
+        spec = toy_spec(name, "recipe=modern") if name.endswith("_plus") else spec_of(name)
+        learner, state, examples, inputs = prepared(spec)
         states.append(pack([state, learner.adapt(state, examples, KEY)(inputs)]))
         assert any(kind.replay for kind in replayer.kinds.values()) == (patience == 1)
     assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if "_target_" in roster.read(name)])
+def test_every_learner_takes_each_setting_of_the_modern_recipe(name):
+    def run(**settings):
+        spec = changed(spec_of(name), network=spec_of(name).network.model_copy(update=settings))
+        learner, state, examples, inputs = prepared(spec)
+        return pack(state), learner.adapt(state, examples, KEY)(inputs)
+
+    state, predictions = run()
+    for setting, value in {"jitter": 0.1, "views": 2, "optimiser": "muon"}.items():
+        other_state, other_predictions = run(**{setting: value})
+        assert not torch.equal(other_predictions, predictions), setting
+        assert (other_state == state) == (setting == "views" or name == "nt"), setting
 
 
 @pytest.mark.parametrize("name", ["nt", "maml"])

@@ -12,6 +12,8 @@ NETWORKS = {
     "odd sides": Network((11, 15, 3), 3, 2, smoothing=0.1),
     "many channels": Network((6, 6, 7), 4, 2),
     "parallel blocks": Network((9, 9, 3), 3, 3, blocks=(2, 1, 3)),
+    "unpooled": Network((6, 7, 3), 3, 3, unpooled=2),
+    "never pooled": Network((3, 3, 1), 3, 2, unpooled=5),
     "no blocks": Network((3, 4, 2), depth=0),
     "vectors": Network((5,), 6, 2, regression=True, blocks=(2, 1)),
     "head alone": Network((5,), depth=0),

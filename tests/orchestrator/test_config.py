@@ -58,6 +58,8 @@ def test_tuned_defaults_lie_inside_their_search_space(name):
         ("experiment=omniglot learners=[osml]", "osml is for online experiments"),
         ("experiment=regression learners=[protonet]", "regression has no classes"),
         ("experiment=omniglot samples=60", "samples does not apply"),
+        ("recipe=new", "recipe should be 'plain' or 'modern'"),
+        ("network.views=10", "less than or equal to 9"),
         ("seeds=abc", "seeds should be a valid integer, not 'abc'"),
         ("seeds=0", "seeds should be greater than or equal to 1"),
         ("seeds=1,2", "several values"),
@@ -162,3 +164,21 @@ def test_few_samples_take_their_own_defaults_and_the_users_settings_still_win():
     assert meta_steps("samples=60") == meta_steps("samples=120") < meta_steps("samples=121")
     assert meta_steps("samples=121") == meta_steps()
     assert meta_steps("samples=60", "learner.ftml.meta_steps=3") == 3
+
+
+def test_a_plus_learner_brings_the_modern_recipe_to_the_whole_sweep_and_no_other():
+    def ftml(*overrides):
+        (found,) = config.load(["experiment=rainbow_mnist", *overrides]).experiments
+        return found.network, found.training, found.learners[0].spec
+
+    plain, modern = ftml("learners=[ftml]"), ftml("learners=[ftml]", "recipe=modern")
+    assert (plain[0].jitter, plain[0].optimiser, modern[0].optimiser) == (0, "adam", "muon")
+    assert ftml("learners=[ftml,osml_plus]") == modern
+    assert ftml("learners=[ftml,osml_plus]", "recipe=plain") == plain
+    assert ftml("learners=[ftml,osml_plus]", "backbone=any")[0].jitter == 0
+
+
+@pytest.mark.parametrize("experiment", ["folder_stream", "folder_few_shot", "rainbow_mnist"])
+def test_images_whose_mirror_may_be_another_class_are_not_mirrored(experiment):
+    (found,) = config.load([f"experiment={experiment}", "recipe=modern"]).experiments
+    assert found.network.jitter and not found.network.mirror

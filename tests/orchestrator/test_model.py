@@ -108,9 +108,18 @@ def test_an_online_model_learns_one_more_task_and_is_saved(tmp_path):
         model.learn(write_classes(tmp_path / "wide", dict.fromkeys("abcd", 2))[0])
 
 
-def test_a_shared_head_answers_for_labels_that_it_knows(tmp_path):
+def test_a_model_carries_only_the_tasks_in_its_buffer_however_many_it_learns(tmp_path):
+    model = api.load(export(tmp_path, "osml_plus", "learner.osml_plus.buffer=2")[0])
+    support, _ = write_classes(tmp_path / "new", {"x": 4, "y": 4})
+    model.learn(support).learn(support).save(tmp_path / "next")
+    assert [len(task.pool) for task in model.tasks] == [0, 0, 0, 36, 36]
+    assert [len(task.pool) for task in api.load(tmp_path / "next").tasks] == [0] * 5 + [8, 8]
+
+
+@pytest.mark.parametrize("name", ["ftml", "osml_plus"])
+def test_a_shared_head_answers_for_labels_that_it_knows(name, tmp_path):
     settings = ["learner.all.beta3=0.02", "learner.all.meta_steps=8", "learner.all.beta5=1e-9"]
-    model = api.load(export(tmp_path, "ftml", *settings, data=stream_data(shared_labels=True))[0])
+    model = api.load(export(tmp_path, name, *settings, data=stream_data(shared_labels=True))[0])
     support, queries = write_classes(tmp_path / "known", {"1": 4, "2": 4}, first=1)
     assert [each.label for each in model.adapt(support).predict(queries)] == ["1", "2"]
     with pytest.raises(Refusal, match="share the labels 0, 1, 2"):

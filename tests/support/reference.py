@@ -42,7 +42,9 @@ def plain_outputs(network, weights, inputs, training_inputs=None):
             else:
                 variance, mean = torch.var_mean(maps[:known], (0, 2, 3), correction=0)
                 maps = functional.batch_norm(maps, mean, variance, *affine)
-            maps = functional.max_pool2d(maps.relu(), 2)
+            maps = functional.max_pool2d(
+                maps.relu(), 1 + (layer < network.depth - network.unpooled)
+            )
         else:
             maps = functional.linear(maps, weight, weights[f"{layer}.bias"]).relu()
         blocks = maps.split(network.width, 1)

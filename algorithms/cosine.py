@@ -1,0 +1,15 @@
+"""Classifying by angle. Features are centred and scaled to length 1, and a class is a direction."""
+
+from torch import Tensor
+from torch.nn import functional
+
+
+def directions(features: Tensor, centre: Tensor | None = None) -> Tensor:
+    """Of `[tasks, n, features]`, seen from `centre`, or else from their own mean."""
+    centre = features.mean(1, keepdim=True) if centre is None else centre
+    return functional.normalize(features - centre, dim=-1)
+
+
+def class_logits(units: Tensor, classes: Tensor, contrast: float) -> Tensor:
+    """Cosines with `[tasks, classes, features]`, whose lengths do not count."""
+    return contrast * units @ functional.normalize(classes, dim=-1).mT

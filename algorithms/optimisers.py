@@ -1,0 +1,74 @@
+"""How a gradient moves the weights: plain steps, Adam, and Muon for convolution kernels."""
+
+from collections.abc import Mapping
+from typing import Literal, TypedDict
+
+import torch
+from torch import Tensor
+
+from metatrail.algorithms.core import Weights
+
+Optimiser = Literal["adam", "muon"]
+
+Rates = float | Tensor | Mapping[str, float | Tensor]
+"""One step size, or one for each weight by name."""
+
+TURN = 10  # Muon's angle for a rate of 1. With it, the rates that suit Adam suit Muon too
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
+
+class Trainable(TypedDict):
+    """Weights without a task axis, and the optimiser's memory of them."""
+
+    weights: Weights
+    mean: Weights
+    square: Weights
+    steps: Tensor
+
+
+def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser) -> Trainable:
+    """One step of Adam with PyTorch's defaults. Under `muon`, kernels turn instead."""
+    names, steps = list(state["weights"]), state["steps"] + 1
+    new = [slopes[name] for name in names]
+    mean = torch._foreach_lerp([state["mean"][name] for name in names], new, 0.1)
+    square = torch._foreach_mul([state["square"][name] for name in names], 0.999)
+    torch._foreach_addcmul_(square, new, new, 0.001)
+    spread = torch._foreach_div(square, 1 - 0.999**steps)
+    torch._foreach_sqrt_(spread)
+    torch._foreach_add_(spread, 1e-8)
+    torch._foreach_mul_(spread, 1 - 0.9**steps)
+    direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
+    means = dict(zip(names, mean, strict=True))
+    kernels = [name for name in names if optimiser == "muon" and slopes[name].dim() == 4]
+    sizes = {name: state["weights"][name].norm() for name in kernels}
+    for name, size in sizes.items():
+        direction[name] = orthogonal(means[name].lerp(slopes[name], 0.1)) * (TURN * size)
+    weights = stepped(state["weights"], direction, rate)
+    # Batch norm hides a kernel's size, so one that grew would only learn more slowly.
+    weights |= {name: weights[name] * (size / weights[name].norm()) for name, size in sizes.items()}
+    return Trainable(
+        weights=weights, mean=means, square=dict(zip(names, square, strict=True)), steps=steps
+    )
+
+
+def orthogonal(kernel: Tensor) -> Tensor:
+    """Muon (Jordan et al., 2024): the kernel with about equal singular values, and a norm of 1."""
+    rows = kernel.flatten(1)
+    rows = rows / (rows.norm() + 1e-12)
+    first, third, fifth = NEWTON_SCHULZ
+    for _ in range(5):
+        gram = rows @ rows.T
+        rows = rows.addmm(gram.addmm(gram, gram, beta=third, alpha=fifth), rows, beta=first)
+    unit: Tensor = rows / (rows.norm() + 1e-12)
+    return unit.view_as(kernel)
+
+
+def stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
+    moved = {}
+    for name, value in weights.items():
+        size = rate[name] if isinstance(rate, Mapping) else rate
+        if isinstance(size, Tensor):
+            moved[name] = value.addcmul(slopes[name], size, value=-1)
+        else:
+            moved[name] = value.add(slopes[name], alpha=-size)
+    return moved

@@ -1,0 +1,84 @@
+"""The general settings of the modern recipe: augmentation, test views and Muon."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from reference import plain_outputs, random_batch, random_weights
+
+from metatrail.algorithms.augmentation import Augmentation
+from metatrail.algorithms.core import Batch, Key
+from metatrail.algorithms.gradients import trainable
+from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.optimisers import orthogonal, updated
+
+pytestmark = pytest.mark.usefixtures("float64")
+KEY, NETWORK = Key(("test",)), Network((8, 10, 3), 4, 2)
+
+
+def test_mirroring_alone_flips_some_images_and_leaves_the_others():
+    batch = random_batch(NETWORK, 0, 2, 50, 3)
+    found = Augmentation(mirror=True)(batch, KEY)
+    kept, flipped = (
+        torch.isclose(found.inputs, each).flatten(2).all(-1)
+        for each in (batch.inputs, batch.inputs.flip(3))
+    )
+    assert (kept ^ flipped).all() and 30 < flipped.sum() < 70
+    assert found.targets is batch.targets
+
+
+@pytest.mark.parametrize("jitter", [0.05, 0.3])
+def test_jitter_is_an_affine_map_within_its_bound_and_repeats_under_one_key(jitter):
+    """Each pixel holds its own coordinates, so the result shows where it was taken from."""
+    along = (torch.arange(40.0) + 0.5) / 20 - 1
+    grid = torch.stack(torch.meshgrid(along, along, indexing="xy"), -1)
+    batch = Batch(grid.expand(1, 60, -1, -1, -1), torch.zeros(1, 60, 1))
+    found = Augmentation(jitter)(batch, KEY).inputs
+    middle = torch.cat([grid, torch.ones(40, 40, 1)], -1)[15:25, 15:25].flatten(0, 1)
+    taken = found[0, :, 15:25, 15:25].flatten(1, 2)
+    maps = torch.linalg.pinv(middle) @ taken
+    torch.testing.assert_close(middle @ maps, taken)
+    assert 0.95 * jitter < (maps - torch.eye(3, 2)).abs().max() <= jitter
+    assert torch.equal(found, Augmentation(jitter)(batch, KEY).inputs)
+    assert not torch.equal(found, Augmentation(jitter)(batch, KEY / 1).inputs)
+
+
+def test_features_of_a_backbone_are_not_augmented():
+    batch = random_batch(Network((5,)), 0, 2, 4, 3)
+    assert Augmentation(0.2, True)(batch, KEY) is batch
+
+
+def test_a_prediction_is_the_mean_over_moved_and_mirrored_views():
+    weights = random_weights(NETWORK, 0, 3)
+    known, tests = (random_batch(NETWORK, n, 1, n, 3).inputs for n in (4, 5))
+    padded = torch.from_numpy(np.pad(tests[0], [(0, 0), (1, 1), (1, 1), (0, 0)], "edge"))
+    views = [tests[0], padded[:, 2:, 2:].flip(2), padded[:, :-2, :-2]]
+    expected = sum(plain_outputs(NETWORK, weights, view, known[0]) for view in views) / 3
+    network = replace(NETWORK, augment=Augmentation(mirror=True, views=3))
+    torch.testing.assert_close(network.predictor(per_task(weights, 1), known)(tests)[0], expected)
+
+
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (32, 1, 3, 3)])
+def test_a_muon_direction_is_close_to_the_polar_factor(shape):
+    kernel = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    kernel *= torch.logspace(0, -1.5, shape[0]).view(-1, 1, 1, 1)
+    left, _, right = torch.linalg.svd(kernel.flatten(1), full_matrices=False)
+    polar = (left @ right).flatten()
+    assert torch.cosine_similarity(kernel.flatten(), polar, 0) < 0.95
+    assert orthogonal(kernel).flatten() @ polar / polar.norm() > 0.97
+    assert not orthogonal(kernel * 0).any()
+
+
+def test_muon_turns_kernels_downhill_by_a_fixed_angle_and_leaves_the_rest_to_adam():
+    start = random_weights(NETWORK, 0, 3)
+    slopes = {name: (40 * value).cos() for name, value in start.items()}
+    muon, adam = (updated(trainable(start), slopes, 0.002, by) for by in ("muon", "adam"))
+    for name, before in start.items():
+        after = muon["weights"][name]
+        if before.dim() < 4:
+            assert torch.equal(after, adam["weights"][name])
+            continue
+        torch.testing.assert_close(after.norm(), before.norm())
+        assert (after - before).norm() / before.norm() == pytest.approx(0.02, rel=0.05)
+        assert ((after - before) * slopes[name]).sum() < 0
