@@ -1,1 +1,1 @@
-"""Learners and the task-batched engine under them. PyTorch only: no Ray, MLflow, Hydra or files."""
+"""Learners and the task-batched engine under them. No Ray, MLflow, Hydra or files."""

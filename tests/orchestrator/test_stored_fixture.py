@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 from commands import mlflow_runs, summary
+from PIL import Image
+from toy_problems import stream_data
 from typer.testing import CliRunner
 
 from metatrail.orchestrator import cli
@@ -49,3 +51,14 @@ def test_trial_ids_still_follow_from_their_specs():
 @pytest.mark.parametrize("learner", ["osml", "hml"])
 def test_its_models_load(learner):
     assert load(FIXTURE / "models" / learner).card.spec.learner.name == learner
+
+
+@pytest.mark.parametrize("learner", ["osml_plus", "hml_plus"])
+def test_stored_models_of_our_own_learners_still_label_images(learner, tmp_path):
+    images, paths = stream_data(noise=0.03).inputs, [tmp_path / f"{n}.png" for n in range(6)]
+    for path, row in zip(paths, [0, 1, 20, 21, 2, 22], strict=True):
+        Image.fromarray(images[row]).save(path)
+    model = load(FIXTURE.with_name("format1_plus") / learner)
+    support = {"a": paths[:2], "b": paths[2:4]}
+    model = model.learn(support) if learner == "osml_plus" else model
+    assert [each.label for each in model.adapt(support).predict(paths[4:])] == ["a", "b"]
