@@ -14,3 +14,4 @@ with_modern_recipe:
   training: {steps: 6000, meta_batch: 12}
   learner:
     hml_plus: {against: images}
+    protonet: {beta: 0.005, sharpness: 0.008}
