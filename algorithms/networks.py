@@ -173,6 +173,13 @@ class Network:
 
         return embed
 
+    @torch.no_grad()
+    def viewed(self, weights: Weights, training_inputs: Tensor) -> Tensor:
+        """Features for prototypes: over the same views as those of the test inputs."""
+        if self.augment.views == 1:
+            return self.features(weights, training_inputs)
+        return self.embedder(weights, training_inputs)(training_inputs)
+
     def predictor(self, weights: Weights, training_inputs: Tensor) -> Predictor:
         embed = self.embedder(weights, training_inputs)
         weight, bias = weights["head.weight"].detach(), weights["head.bias"].detach()

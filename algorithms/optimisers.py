@@ -1,5 +1,6 @@
 """How a gradient moves the weights: plain steps, Adam, and Muon for convolution kernels."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal, TypedDict
 
@@ -14,6 +15,7 @@ Rates = float | Tensor | Mapping[str, float | Tensor]
 """One step size, or one for each weight by name."""
 
 TURN = 10  # Muon's angle for a rate of 1. With it, the rates that suit Adam suit Muon too
+BLOCK_WEIGHT = re.compile(r"\d+\.weight")  # not, say, Meta-SGD's steps, whose size counts
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
@@ -27,7 +29,7 @@ class Trainable(TypedDict):
 
 
 def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser) -> Trainable:
-    """One step of Adam with PyTorch's defaults. Under `muon`, kernels turn instead."""
+    """One step of Adam with PyTorch's defaults. Under `muon`, the blocks' kernels turn instead."""
     names, steps = list(state["weights"]), state["steps"] + 1
     new = [slopes[name] for name in names]
     mean = torch._foreach_lerp([state["mean"][name] for name in names], new, 0.1)
@@ -39,7 +41,8 @@ def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser
     torch._foreach_mul_(spread, 1 - 0.9**steps)
     direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
     means = dict(zip(names, mean, strict=True))
-    kernels = [name for name in names if optimiser == "muon" and slopes[name].dim() == 4]
+    of_blocks = filter(BLOCK_WEIGHT.fullmatch, names if optimiser == "muon" else [])
+    kernels = [name for name in of_blocks if slopes[name].dim() == 4]
     sizes = {name: state["weights"][name].norm() for name in kernels}
     for name, size in sizes.items():
         direction[name] = orthogonal(means[name].lerp(slopes[name], 0.1)) * (TURN * size)

@@ -5,7 +5,6 @@ MAML whose head starts from the task's prototypes, with the gradient kept throug
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
@@ -35,14 +34,14 @@ class ProtoMAML:
         )
         return state, {"loss": loss}
 
-    def with_head(self, body: Weights, support: Batch) -> Weights:
-        features = self.network.features(body, support.inputs)
+    def with_head(self, body: Weights, support: Batch, features: Tensor) -> Weights:
         return body | prototype_head(features, support.targets, self.sharpness)
 
     def meta_loss(self, body: Weights, episodes: Episodes) -> Tensor:
+        features = self.network.features(body, episodes.support.inputs)
         adapted = adapt_to(
             self.network,
-            self.with_head(body, episodes.support),
+            self.with_head(body, episodes.support, features),
             episodes.support,
             self.alpha,
             self.inner_steps,
@@ -51,7 +50,7 @@ class ProtoMAML:
         return self.network.loss(adapted, episodes.query)
 
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
-        with torch.no_grad():
-            weights = self.with_head(per_task(state["weights"], len(support.inputs)), support)
+        body = per_task(state["weights"], len(support.inputs))
+        weights = self.with_head(body, support, self.network.viewed(body, support.inputs))
         rate = self.alpha * self.test_scale
         return adapted_predictor(self.network, weights, support, rate, self.test_steps)

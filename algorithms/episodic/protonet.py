@@ -38,7 +38,7 @@ class ProtoNet:
     @torch.no_grad()
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
         body = per_task(state["weights"], len(support.inputs))
-        features = self.network.features(body, support.inputs)
+        features = self.network.viewed(body, support.inputs)
         head = prototype_head(features, support.targets, self.sharpness)
         return self.network.predictor(body | head, support.inputs)
 

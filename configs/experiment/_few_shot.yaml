@@ -20,3 +20,6 @@ with_backbone:  # one adapter on its features; the rates suit 512 of them
     proto_maml: {alpha: 0.003}
 with_modern_recipe:  # mirroring is left to experiments whose classes are known to survive it
   network: {width: 64, depth: 4, unpooled: 1, jitter: 0.15, views: 3, optimiser: muon}
+  learner:  # more features make distances longer
+    all: {sharpness: 0.008}
+    protonet: {beta: 0.005}

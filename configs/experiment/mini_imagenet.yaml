@@ -14,4 +14,3 @@ with_modern_recipe:
   training: {steps: 4000, validation_episodes: 10}
   learner:
     hml_plus: {beta: 0.007, contrast: 9.0}
-    protonet: {beta: 0.005, sharpness: 0.008}

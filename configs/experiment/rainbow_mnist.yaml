@@ -2,22 +2,24 @@
 defaults: [_online, _self_]
 about: 56 ten-way tasks of coloured, scaled and rotated MNIST digits
 data: {source: rainbow_mnist}
+learner:
+  osml_plus:  # turned digits conflict, so replay keeps to the tasks most like the new one
+    meta_steps: 150
+    meta_batch: 1
+    task_images: 64
+    focus: 5.0
+    sharing: 0.3
+    most_blocks: 3
+    finetune: false
+    space: {beta5: null}
 with_few_samples:  # tuned at samples=60, where longer replay learns the buffer by heart
   up_to: 120
   training: {finetune_steps: 100}
   learner:
     all: {beta3: 0.015, beta5: 0.008, meta_steps: 8, meta_batch: 2}
     osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4, search_steps: 5, margin: 0.05}
-with_modern_recipe:
+    osml_plus: {beta3: 0.003, meta_steps: 150, meta_batch: 4, task_images: 16}
+with_modern_recipe:  # its long replay is better with few samples too, thanks to jitter
   network: {unpooled: 2, views: 5}
   learner:
-    osml_plus:  # turned digits conflict, so replay keeps to the tasks most like the new one
-      beta3: 0.003
-      meta_steps: 150
-      meta_batch: 1
-      task_images: 64
-      focus: 5.0
-      sharing: 0.3
-      most_blocks: 3
-      finetune: false
-      space: {beta5: null}
+    osml_plus: {beta3: 0.003}

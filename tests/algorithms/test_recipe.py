@@ -1,6 +1,7 @@
 """The general settings of the modern recipe: augmentation, test views and Muon."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from reference import plain_outputs, random_batch, random_weights
 
 from metatrail.algorithms.augmentation import Augmentation
 from metatrail.algorithms.core import Batch, Key
+from metatrail.algorithms.episodic.proto_maml import ProtoMAML
+from metatrail.algorithms.episodic.protonet import ProtoNet
 from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network, per_task
 from metatrail.algorithms.optimisers import orthogonal, updated
@@ -82,3 +85,24 @@ def test_muon_turns_kernels_downhill_by_a_fixed_angle_and_leaves_the_rest_to_ada
         torch.testing.assert_close(after.norm(), before.norm())
         assert (after - before).norm() / before.norm() == pytest.approx(0.02, rel=0.05)
         assert ((after - before) * slopes[name]).sum() < 0
+
+
+def test_muon_leaves_learned_step_sizes_free_to_grow():
+    start = {"step.1.weight": torch.full((4, 4, 3, 3), 0.03)}
+    slopes = {"step.1.weight": -torch.ones(4, 4, 3, 3)}
+    moved = updated(trainable(start), slopes, 0.002, "muon")["weights"]
+    torch.testing.assert_close(moved["step.1.weight"], start["step.1.weight"] + 0.002)
+
+
+@pytest.mark.parametrize(
+    "build", [ProtoNet, partial(ProtoMAML, alpha=0.1, inner_steps=1, test_steps=0)]
+)
+def test_prototypes_are_taken_over_the_same_views_as_queries(build):
+    network = replace(NETWORK, augment=Augmentation(mirror=True, views=4))
+    learner = build(network=network, beta=0.01, sharpness=1.0)
+    images = random_batch(network, 0, 1, 3, 3).inputs
+    state = learner.init(KEY)
+    logits = learner.adapt(state, Batch(images, torch.eye(3)[None]), KEY)(images)[0]
+    features = network.embedder(per_task(state["weights"], 1), images)(images)[0]
+    expected = -torch.cdist(features, features).square()
+    torch.testing.assert_close(logits.log_softmax(-1), expected.log_softmax(-1))

@@ -178,6 +178,18 @@ def test_a_plus_learner_brings_the_modern_recipe_to_the_whole_sweep_and_no_other
     assert ftml("learners=[ftml,osml_plus]", "backbone=any")[0].jitter == 0
 
 
+@pytest.mark.parametrize(
+    ("experiment", "learner", "option", "value"),
+    [
+        ("omniglot", "hml_plus", "against", "images"),
+        ("rainbow_mnist", "osml_plus", "most_blocks", 3),
+    ],
+)
+def test_the_plain_recipe_leaves_a_plus_learner_its_method(experiment, learner, option, value):
+    overrides = [f"experiment={experiment}", f"learners=[{learner}]", "recipe=plain"]
+    assert config.load(overrides).experiments[0].learners[0].spec.options[option] == value
+
+
 @pytest.mark.parametrize("experiment", ["folder_stream", "folder_few_shot", "rainbow_mnist"])
 def test_images_whose_mirror_may_be_another_class_are_not_mirrored(experiment):
     (found,) = config.load([f"experiment={experiment}", "recipe=modern"]).experiments
