@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
-from metatrail.algorithms.cosine import class_logits, directions, whitener
+from metatrail.algorithms.cosine import class_logits, directions
 from metatrail.algorithms.gradients import descend, trainable
 from metatrail.algorithms.networks import Network, per_task, without
 
@@ -55,12 +55,8 @@ class HMLPlus:
         body = per_task(without(state["weights"], "classes"), len(support.inputs))
         embed = self.network.embedder(body, support.inputs)
         known = embed(support.inputs)
-        whiten: Predictor = torch.nn.Identity()
-        if self.network.convolutional:  # a backbone has too many channels for a few images
-            whiten = whitener(known, support.targets, self.network.channels)
-        known = whiten(known)
         centre = known.mean(1, keepdim=True)
         classes = support.targets.mT @ directions(known)
         return lambda inputs: class_logits(
-            directions(whiten(embed(inputs)), centre), classes, self.contrast
+            directions(embed(inputs), centre), classes, self.contrast
         )

@@ -10,9 +10,8 @@ from scipy.spatial.distance import cdist
 from torch.nn import functional
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Task
-from metatrail.algorithms.cosine import PRIOR_IMAGES, whitener
 from metatrail.algorithms.episodic.hml_plus import HMLPlus
-from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online import kinship
 from metatrail.algorithms.online.osml_plus import OSMLPlus
 from metatrail.algorithms.online.setup import Setup
@@ -55,38 +54,16 @@ def test_hml_plus_pools_tasks_and_merges_a_class_that_two_of_them_drew(against):
 
 
 @pytest.mark.usefixtures("float64")
-def test_hml_plus_scores_a_query_by_its_angle_to_each_shot():
+def test_hml_plus_scores_a_query_by_its_angle_to_each_class():
     weights = random_weights(NETWORK, 0, 3)
-    known, tests = (random_batch(NETWORK, n, 1, n, 3).inputs for n in (3, 5))
-    cosines = plain_directions(weights, tests[0], known[0]) @ plain_directions(weights, known[0]).T
-    learner = HMLPlus(NETWORK, 5, 0.01, 7.0)
-    predict = learner.adapt({"weights": weights}, Batch(known, torch.eye(3)[None]), KEY)
-    torch.testing.assert_close(predict(tests)[0], 7 * cosines)
-
-
-@pytest.mark.usefixtures("float64")
-def test_hml_plus_measures_angles_by_the_spread_within_classes():
-    weights, labels = random_weights(NETWORK, 0, 3), np.array([0, 0, 0, 1, 1, 2])
     known, tests = (random_batch(NETWORK, n, 1, n, 3).inputs for n in (6, 5))
-    embed = NETWORK.embedder(per_task(weights, 1), known)
-    shots, queries = ((embed(x) - embed(known).mean(1))[0].numpy() for x in (known, tests))
-    within = np.concatenate([shots[labels == n] - shots[labels == n].mean(0) for n in range(3)])
-    # Of 2 x 2 positions with 4 channels each.
-    scatter = sum(np.outer(channels, channels) for channels in within.reshape(-1, 4))
-    scatter += PRIOR_IMAGES * 4 * shots.var(0).mean() * np.eye(4)
-    root = np.kron(np.eye(4), np.linalg.cholesky(np.linalg.inv(scatter)))
-    units = shots @ root / np.linalg.norm(shots @ root, axis=1, keepdims=True)
-    cosines = 1 - cdist(queries @ root, [units[labels == n].mean(0) for n in range(3)], "cosine")
-    learner, support = HMLPlus(NETWORK, 5, 0.01, 7.0), Batch(known, torch.eye(3)[labels][None])
-    predict = learner.adapt({"weights": weights}, support, KEY)
-    torch.testing.assert_close(predict(tests)[0], torch.tensor(7 * cosines))
-
-
-@pytest.mark.parametrize("value", [0.0, 1.0, torch.nan, torch.inf])
-def test_features_that_are_all_alike_or_have_diverged_are_not_whitened(value):
-    whiten = whitener(torch.full((1, 4, 8), value), torch.eye(3)[[0, 0, 1, 1]][None], 4)
-    features = torch.arange(8.0).view(1, 1, 8)
-    torch.testing.assert_close(whiten(features), features)
+    support = Batch(known, torch.eye(3).repeat_interleave(2, 0)[None])
+    means = plain_directions(weights, known[0]).view(3, 2, -1).mean(1)
+    cosines = torch.cosine_similarity(
+        plain_directions(weights, tests[0], known[0])[:, None], means, -1
+    )
+    predict = HMLPlus(NETWORK, 5, 0.01, 7.0).adapt({"weights": weights}, support, KEY)
+    torch.testing.assert_close(predict(tests)[0], 7 * cosines)
 
 
 def textured_task(domain, seed):
