@@ -2,7 +2,8 @@
 
 Names: `L.weight`, `L.scale` and `L.shift` for layer L (a linear block has `L.bias` instead, and an
 adapter `L.out` too); `head.weight` and `head.bias`; optionally `L.mix`, logits over a layer's
-parallel blocks, and `omega.weight` and `omega.bias`, a 1x1 convolution in front of the head.
+parallel blocks, and `omega.weight` and `omega.bias`, a 1x1 convolution in front of the head, and
+`L.mean` and `L.variance`, batch-norm statistics for test time.
 """
 
 import math
@@ -40,6 +41,7 @@ class Network:
     unpooled: int = 0  # the last so many blocks keep the size of their maps
     augment: Augmentation = field(default_factory=Augmentation)
     optimiser: Optimiser = "adam"  # for a learner to pass to `descend`
+    running_statistics: bool = False  # see episodic/running.py
 
     @property
     def convolutional(self) -> bool:
@@ -161,9 +163,23 @@ class Network:
         return loss
 
     @torch.no_grad()
+    def statistics(self, weights: Weights, images: Tensor) -> Weights:
+        """Batch norm's, for one batch. Nothing here has a task axis."""
+        layers = enumerate(self._forward(per_task(weights, 1), images[None], ())[1])
+        return {f"{n}.{name}": x[0] for n, own in layers for name, x in own._asdict().items()}
+
+    @torch.no_grad()
     def embedder(self, weights: Weights, training_inputs: Tensor) -> Predictor:
-        """Features of test inputs, normalised by the statistics of the task's training inputs."""
-        statistics = [] if self.transductive else self._forward(weights, training_inputs, ())[1]
+        """Features of test inputs, by the weights' statistics or else the training inputs'."""
+        if self.transductive:
+            statistics = []
+        elif "0.mean" in weights:
+            layers = range(self.depth)
+            statistics = [
+                Statistics(weights[f"{n}.mean"], weights[f"{n}.variance"]) for n in layers
+            ]
+        else:
+            statistics = self._forward(weights, training_inputs, ())[1]
 
         @torch.no_grad()
         def embed(inputs: Tensor) -> Tensor:
@@ -175,8 +191,8 @@ class Network:
 
     @torch.no_grad()
     def viewed(self, weights: Weights, training_inputs: Tensor) -> Tensor:
-        """Features for prototypes: over the same views as those of the test inputs."""
-        if self.augment.views == 1:
+        """Features for prototypes: found in the same way as those of the test inputs."""
+        if self.augment.views == 1 and "0.mean" not in weights:
             return self.features(weights, training_inputs)
         return self.embedder(weights, training_inputs)(training_inputs)
 

@@ -51,6 +51,7 @@ def build_network(spec: TrialSpec, device: str, pretrained: Weights | None = Non
         unpooled=spec.network.unpooled,
         augment=Augmentation(spec.network.jitter, spec.network.mirror, spec.network.views),
         optimiser=spec.network.optimiser,
+        running_statistics=spec.network.running_statistics,
     )
 
 

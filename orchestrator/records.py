@@ -39,6 +39,7 @@ class NetworkSpec(Record):
     mirror: bool = False
     views: Annotated[int, Field(ge=1, le=9)] = 1
     optimiser: Literal["adam", "muon"] = "adam"
+    running_statistics: bool = False
 
 
 class OnlineTraining(Record):

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
 from metatrail.algorithms.cosine import class_logits, directions
+from metatrail.algorithms.episodic.running import body_for, tracked
 from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import Network, per_task, without
+from metatrail.algorithms.networks import Network
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class HMLPlus:
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
         batch = episodes.pooled(self.classes)
-        state, loss, _ = descend(self.loss, state, self.beta, batch, by=self.network.optimiser)
-        return state, {"loss": loss}
+        after, loss, _ = descend(self.loss, state, self.beta, batch, by=self.network.optimiser)
+        return tracked(self.network, state, after, episodes), {"loss": loss}
 
     def loss(self, weights: Weights, batch: Batch) -> Tensor:
         units = directions(self.network.features(weights, batch.inputs))
@@ -52,8 +53,7 @@ class HMLPlus:
 
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
         """The class whose support images point, on average, most nearly the same way."""
-        body = per_task(without(state["weights"], "classes"), len(support.inputs))
-        embed = self.network.embedder(body, support.inputs)
+        embed = self.network.embedder(body_for(state, len(support.inputs)), support.inputs)
         known = embed(support.inputs)
         centre = known.mean(1, keepdim=True)
         classes = support.targets.mT @ directions(known)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
+from metatrail.algorithms.episodic.running import body_for, tracked
 from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import Network, linear, per_task
+from metatrail.algorithms.networks import Network, linear
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class ProtoNet:
         return trainable(self.network.new_body(key))
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(self.loss, state, self.beta, episodes, by=self.network.optimiser)
-        return state, {"loss": loss}
+        after, loss, _ = descend(self.loss, state, self.beta, episodes, by=self.network.optimiser)
+        return tracked(self.network, state, after, episodes), {"loss": loss}
 
     def loss(self, body: Weights, episodes: Episodes) -> Tensor:
         support, query, _ = episodes
@@ -37,7 +38,7 @@ class ProtoNet:
 
     @torch.no_grad()
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
-        body = per_task(state["weights"], len(support.inputs))
+        body = body_for(state, len(support.inputs))
         features = self.network.viewed(body, support.inputs)
         head = prototype_head(features, support.targets, self.sharpness)
         return self.network.predictor(body | head, support.inputs)

@@ -10,7 +10,7 @@ at_budget:
   paper: {data: {queries: 15}, learner: {all: {inner_steps: 5, test_steps: 5}}}
 with_modern_recipe:
   data: {size: 48}
-  network: {jitter: 0.2, mirror: true, views: 4}
+  network: {jitter: 0.2, mirror: true, views: 4, running_statistics: true}
   training: {steps: 4000, validation_episodes: 10}
   learner:
-    hml_plus: {beta: 0.007, contrast: 9.0}
+    hml_plus: {beta: 0.007, contrast: 7.0}

@@ -1,4 +1,4 @@
-"""The general settings of the modern recipe: augmentation, test views and Muon."""
+"""The general settings of the modern recipe: augmentation, views, Muon and running statistics."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,14 +7,17 @@ import numpy as np
 import pytest
 import torch
 from reference import plain_outputs, random_batch, random_weights
+from torch.nn import functional
 
 from metatrail.algorithms.augmentation import Augmentation
-from metatrail.algorithms.core import Batch, Key
+from metatrail.algorithms.core import Batch, Episodes, Key
+from metatrail.algorithms.episodic.hml_plus import HMLPlus
 from metatrail.algorithms.episodic.proto_maml import ProtoMAML
 from metatrail.algorithms.episodic.protonet import ProtoNet
 from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network, per_task
 from metatrail.algorithms.optimisers import orthogonal, updated
+from metatrail.orchestrator.packing import pack, unpack
 
 pytestmark = pytest.mark.usefixtures("float64")
 KEY, NETWORK = Key(("test",)), Network((8, 10, 3), 4, 2)
@@ -106,3 +109,29 @@ def test_prototypes_are_taken_over_the_same_views_as_queries(build):
     features = network.embedder(per_task(state["weights"], 1), images)(images)[0]
     expected = -torch.cdist(features, features).square()
     torch.testing.assert_close(logits.log_softmax(-1), expected.log_softmax(-1))
+
+
+@pytest.mark.parametrize(
+    "build", [partial(ProtoNet, sharpness=1.0), partial(HMLPlus, classes=3, contrast=5.0)]
+)
+def test_running_statistics_are_those_of_training_and_survive_a_checkpoint(build):
+    network = replace(NETWORK, running_statistics=True)
+    learner = build(network=network, beta=0.0)  # so that each step's statistics are of one network
+    state, seen = learner.init(KEY), []
+    for seed in range(2):
+        batch = Batch(random_batch(network, seed, 2, 3, 3).inputs, torch.eye(3).expand(2, 3, 3))
+        state = unpack(pack(learner.learn(state, Episodes(batch, batch), KEY)[0]), "cpu")
+        planes = batch.inputs.flatten(0, 1).movedim(-1, 1)
+        maps = functional.conv2d(planes, state["weights"]["0.weight"], padding=1)
+        seen.append(torch.stack(torch.var_mean(maps, (0, 2, 3), correction=0)))
+    kept = torch.stack([state["statistics"][name] for name in ("0.variance", "0.mean")])
+    torch.testing.assert_close(kept, 0.9 * seen[0] + 0.1 * seen[1])
+
+
+def test_running_statistics_take_the_place_of_the_support_set_s():
+    weights = random_weights(NETWORK, 0, 3)
+    training, support, tests = (random_batch(NETWORK, n, 1, 5, 3).inputs for n in range(3))
+    kept = per_task(weights | NETWORK.statistics(weights, training[0]), 1)
+    expected = plain_outputs(NETWORK, weights, tests[0], training[0])
+    torch.testing.assert_close(NETWORK.predictor(kept, support)(tests)[0], expected)
+    torch.testing.assert_close(NETWORK.viewed(kept, tests), NETWORK.embedder(kept, support)(tests))
