@@ -14,3 +14,4 @@ with_modern_recipe:
   training: {steps: 4000, validation_episodes: 10}
   learner:
     hml_plus: {beta: 0.007, contrast: 7.0}
+    all: {sharpness: 0.002}
