@@ -41,8 +41,11 @@ def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser
     torch._foreach_mul_(spread, 1 - 0.9**steps)
     direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
     means = dict(zip(names, mean, strict=True))
-    of_blocks = filter(BLOCK_WEIGHT.fullmatch, names if optimiser == "muon" else [])
-    kernels = [name for name in of_blocks if slopes[name].dim() == 4]
+    kernels = [
+        name
+        for name in names
+        if optimiser == "muon" and BLOCK_WEIGHT.fullmatch(name) and slopes[name].dim() == 4
+    ]
     sizes = {name: state["weights"][name].norm() for name in kernels}
     for name, size in sizes.items():
         direction[name] = orthogonal(means[name].lerp(slopes[name], 0.1)) * (TURN * size)

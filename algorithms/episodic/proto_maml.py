@@ -34,14 +34,11 @@ class ProtoMAML:
         )
         return state, {"loss": loss}
 
-    def with_head(self, body: Weights, support: Batch, features: Tensor) -> Weights:
-        return body | prototype_head(features, support.targets, self.sharpness)
-
     def meta_loss(self, body: Weights, episodes: Episodes) -> Tensor:
         features = self.network.features(body, episodes.support.inputs)
         adapted = adapt_to(
             self.network,
-            self.with_head(body, episodes.support, features),
+            body | prototype_head(features, episodes.support.targets, self.sharpness),
             episodes.support,
             self.alpha,
             self.inner_steps,
@@ -51,6 +48,7 @@ class ProtoMAML:
 
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
         body = per_task(state["weights"], len(support.inputs))
-        weights = self.with_head(body, support, self.network.viewed(body, support.inputs))
+        features = self.network.viewed(body, support.inputs)
+        weights = body | prototype_head(features, support.targets, self.sharpness)
         rate = self.alpha * self.test_scale
         return adapted_predictor(self.network, weights, support, rate, self.test_steps)
