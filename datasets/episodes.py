@@ -1,5 +1,6 @@
 """Few-shot episodes, drawn from a key."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from metatrail.algorithms.core import Batch, Episodes, Key, to_device, to_inputs
 from metatrail.datasets.pools import pool
-from metatrail.datasets.records import Data
+from metatrail.datasets.records import Data, ImageClass
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataSpec, Shape, Split
 
@@ -27,20 +28,29 @@ class Sampler(Protocol):
         """One task of test classes to look at, with fewer ways or shots if the data has no more."""
 
 
-def sampler(data: Data, spec: DataSpec, device: str) -> Sampler:
+def sampler(data: Data, spec: DataSpec, device: str, within_alphabet: bool = False) -> Sampler:
     assert spec.ways and spec.shots and spec.queries, "the spec comes from a survey"
     shape = Shape(spec.ways, spec.shots)
     if data.regression:
         return RegressionSampler(shape, spec.queries, device)
-    return ImageSampler(data, shape, spec.queries, device)
+    table = AlphabetTable if within_alphabet else ClassTable
+    return ImageSampler(data, shape, spec.queries, device, table)
+
+
+def largest_alphabet(data: Data) -> int:
+    """The most ways of a test episode within one alphabet; 0 if the classes have no alphabets."""
+    sizes = Counter(each.domain for each in data.classes if each.test and each.domain)
+    return max(sizes.values(), default=0)
 
 
 class ClassTable:
     """The rows of one split's classes, end to end."""
 
-    def __init__(self, classes: Sequence[Sequence[int]]) -> None:
-        self.rows = np.concatenate(classes, dtype=np.int64)
-        self.counts = np.array([len(members) for members in classes])
+    def __init__(self, classes: Sequence[ImageClass[int]], part: int) -> None:
+        own = [each for each in classes if each.parts[part]]
+        self.rows = np.concatenate([each.parts[part] for each in own], dtype=np.int64)
+        self.counts = np.array([len(each.parts[part]) for each in own])
+        self.domains = np.array([each.domain for each in own])
         self.starts = self.counts.cumsum() - self.counts
 
     def choose(self, random: np.random.Generator, ways: int) -> Indices:
@@ -66,12 +76,23 @@ class ClassTable:
         return rows
 
 
+class AlphabetTable(ClassTable):
+    """Draws an episode's classes from one alphabet, as Lake et al. (2015) do. That is harder."""
+
+    def choose(self, random: np.random.Generator, ways: int) -> Indices:
+        alphabets, sizes = np.unique(self.domains, return_counts=True)
+        alphabet = random.choice(alphabets[sizes >= ways])
+        return random.choice(np.flatnonzero(self.domains == alphabet), ways, replace=False)
+
+
 class ImageSampler:
-    def __init__(self, data: Data, shape: Shape, queries: int, device: str) -> None:
+    def __init__(
+        self, data: Data, shape: Shape, queries: int, device: str, table: type[ClassTable]
+    ) -> None:
         self.shape, self.queries = shape, queries
         self.pool = pool(data, device)
         self.tables = {
-            name: ClassTable([each.parts[part] for each in data.classes if each.parts[part]])
+            name: table(data.classes, part)
             for part, name in enumerate(("train", "validation", "test"))
         }
 

@@ -13,7 +13,7 @@ import torch
 from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task
 from metatrail.algorithms.gradients import meter
 from metatrail.algorithms.networks import Network, per_task
-from metatrail.datasets.episodes import sampler
+from metatrail.datasets.episodes import largest_alphabet, sampler
 from metatrail.datasets.records import Data
 from metatrail.datasets.specs import Shape, Split
 from metatrail.datasets.streams import stream
@@ -28,6 +28,7 @@ from metatrail.orchestrator.records import (
 )
 from metatrail.orchestrator.scoring import score_episodes, score_of, task_accuracy
 
+WITHIN_ALPHABET = "episodes=within_alphabet"  # a variant of the test, which every learner takes
 PROFICIENT = 90.0  # the accuracy by which OSML's paper measures sample efficiency
 EMBEDDED_WAYS, EMBEDDED_SHOTS, EMBEDDED_COMPONENTS = 20, 10, 24
 
@@ -118,6 +119,7 @@ class FewShotProtocol:
         self.spec, self.learner, self.network = spec, learner, network
         self.training, self.points = spec.training, set(spec.milestones)
         self.sampler = sampler(data, spec.data.spec, network.device)
+        self.data = data
         all_ways, all_shots = spec.data.spec.test_ways or [], spec.data.spec.test_shots or []
         self.shapes = [Shape(ways, shots) for shots in all_shots for ways in all_ways]
 
@@ -148,11 +150,20 @@ class FewShotProtocol:
         return replace(self.learner, **rates)
 
     def score(
-        self, state: State, options: Options, split: Split, shape: Shape, count: int
+        self,
+        state: State,
+        options: Options,
+        split: Split,
+        shape: Shape,
+        count: int,
+        within_alphabet: bool = False,
     ) -> dict[str, list[float]]:
         learner, key = replace(self.learner, **options), Key((self.spec.seed, "score"))
         regression = self.spec.data.regression
-        return score_episodes(learner, state, self.sampler, split, shape, count, key, regression)
+        source = self.sampler
+        if within_alphabet:
+            source = sampler(self.data, self.spec.data.spec, self.network.device, within_alphabet)
+        return score_episodes(learner, state, source, split, shape, count, key, regression)
 
     def validate(self, state: State, options: Options, shape: Shape) -> float:
         count = self.training.validation_episodes
@@ -162,22 +173,30 @@ class FewShotProtocol:
         """Score the test classes, one shape and variant at a time, skipping those already done."""
         if self.spec.phase != "final":
             return
-        variants = self.spec.learner.variants if self.training.variant_episodes else {}
-        for variant, departure in {"": {}, **variants}.items():
-            for shape in self.shapes:
-                done = any(
-                    (r.variant, r.setting) == (variant, str(shape)) for r in progress.results
-                )
-                unfit = departure.get("head") == "trained" and shape.ways != self.spec.data.outputs
-                if done or unfit:
-                    continue
-                chosen = self.best_adaptation(state, departure, shape)
-                count = self.training.variant_episodes if variant else self.training.test_episodes
-                for metric, values in self.score(state, chosen, "test", shape, count).items():
-                    result = result_for(progress, variant, str(shape), metric)
-                    result.values, result.chosen = values, chosen
-                yield
+        for variant, departure, shape in self.tests():
+            if any((r.variant, r.setting) == (variant, str(shape)) for r in progress.results):
+                continue
+            chosen = self.best_adaptation(state, departure, shape)
+            count = self.training.variant_episodes if variant else self.training.test_episodes
+            scores = self.score(state, chosen, "test", shape, count, variant == WITHIN_ALPHABET)
+            for metric, values in scores.items():
+                result = result_for(progress, variant, str(shape), metric)
+                result.values, result.chosen = values, chosen
+            yield
         progress.embedding = self.embedding(state)
+
+    def tests(self) -> Iterator[tuple[str, Options, Shape]]:
+        """Each variant's name and options, with each shape that it can take."""
+        yield from (("", {}, shape) for shape in self.shapes)
+        if not self.training.variant_episodes:
+            return
+        for variant, departure in self.spec.learner.variants.items():
+            for shape in self.shapes:
+                if departure.get("head") != "trained" or shape.ways == self.spec.data.outputs:
+                    yield variant, departure, shape
+        for shape in self.shapes:
+            if shape.ways <= largest_alphabet(self.data):
+                yield WITHIN_ALPHABET, {}, shape
 
     def best_adaptation(self, state: State, departure: Options, shape: Shape) -> Options:
         """Steps that suit 10 ways can wreck 50, so each shape chooses on validation classes."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 from metatrail.algorithms.core import Batch, Episodes, Key, Task
 from metatrail.algorithms.episodic.hml import HML
 from metatrail.algorithms.episodic.maml import MAML
+from metatrail.algorithms.episodic.maml_omega import MAMLOmega
 from metatrail.algorithms.episodic.meta_sgd import MetaSGD
 from metatrail.algorithms.episodic.proto_maml import ProtoMAML
 from metatrail.algorithms.episodic.protonet import ProtoNet
@@ -99,6 +100,7 @@ def assert_matches_differences(objective, weights, inputs, names, pick=lambda lo
     "learner",
     [
         MAML(NETWORK, WAYS, ALPHA, 0.001, inner_steps=2),
+        MAMLOmega(NETWORK, WAYS, ALPHA, 0.001, 0.001, 2, "random", "zero", 1, 1.0),
         MetaSGD(NETWORK, WAYS, ALPHA, 0.001, 0.001),
         ProtoMAML(NETWORK, ALPHA, 0.001, sharpness=0.5, inner_steps=2),
         ProtoNet(NETWORK, 0.001, sharpness=0.5),

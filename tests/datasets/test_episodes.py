@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 
 from metatrail.algorithms.core import Key
 from metatrail.datasets.catalog import load, needs_ray, survey
-from metatrail.datasets.episodes import sampler
+from metatrail.datasets.episodes import largest_alphabet, sampler
 from metatrail.datasets.specs import DataSpec, Shape
 
 KEY = Key((0,))
@@ -93,3 +93,15 @@ def test_regression_tasks_are_standard_normal_linear_maps(regression, float64):
     torch.testing.assert_close(pad(support.inputs) @ maps, support.targets)
     for values in (maps[:, :-1], maps[:, -1], query.inputs):
         assert abs(values.mean()) < 0.1 and abs(values.std() - 1) < 0.1
+
+
+def test_an_episode_within_an_alphabet_draws_on_one_that_is_large_enough():
+    data = numbered_classes([[4] * 3, [4] * 3, [4] * 9])
+    assert largest_alphabet(data) == 0
+    alphabets = "......aaabbccccc"
+    data.classes[:] = [c._replace(domain=a) for c, a in zip(data.classes, alphabets, strict=False)]
+    spec = DataSpec(source="x", ways=3, shots=1, queries=1)
+    drawn = sampler(data, spec, "cpu", True).held_out("test", KEY, Shape(3, 1), range(40))
+    classes = drawn.support.inputs[..., 1].int().tolist()
+    assert {"".join(alphabets[n] for n in episode) for episode in classes} == {"aaa", "ccc"}
+    assert largest_alphabet(data) == 4
