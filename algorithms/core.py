@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+MOST_BATCHES = 32  # of `Task.even_batches`; more cost time and change little
+
 Weights = dict[str, Tensor]
 """Tensors by name, such as `0.weight` or `head.bias`."""
 
@@ -139,6 +141,21 @@ class Task:
             columns.append([share[np.arange(each) % len(share)] for share in shares])
         return list(np.array(columns).transpose(1, 2, 0).reshape(parts, -1)[:, :size])
 
+    def even_batches(self, most_shots: int | None = None) -> list[NDArray[np.intp]]:
+        """Positions with equally many distinct images of each class; a larger one's take turns.
+
+        A fit to all images at once favours large classes, even if the small ones are repeated.
+        The mean of fits to these batches does not.
+        """
+        sizes = list(map(len, self._by_label))
+        shots = min(*sizes, most_shots or len(self))
+        count = -(-max(sizes) // shots)
+        turns = np.linspace(0, count, min(count, MOST_BATCHES), endpoint=False, dtype=int) * shots
+        return [
+            np.concatenate([own[(turn + np.arange(shots)) % len(own)] for own in self._by_label])
+            for turn in turns
+        ]
+
     def episode(self, key: Key, size: int, outputs: int | None = None) -> Episodes:
         """Disjoint support and query minibatches of `size` images each."""
         support, query = self.balanced(key, size, parts=2)
@@ -185,3 +202,6 @@ class HasBuffer(Protocol):
 
     def buffered(self, state: State) -> list[int]:
         """The places in the stream of the tasks that it may still replay."""
+
+    def for_sharing(self, state: State) -> State:
+        """The state with nothing from which a buffered image could be made out."""

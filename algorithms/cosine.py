@@ -3,6 +3,10 @@
 from torch import Tensor
 from torch.nn import functional
 
+from metatrail.algorithms.core import Predictor
+
+CONTRAST = 5.0  # for features that were not trained with one
+
 
 def directions(features: Tensor, centre: Tensor | None = None) -> Tensor:
     """Of `[tasks, n, features]`, seen from `centre`, or else from their own mean."""
@@ -13,3 +17,10 @@ def directions(features: Tensor, centre: Tensor | None = None) -> Tensor:
 def class_logits(units: Tensor, classes: Tensor, contrast: float) -> Tensor:
     """Cosines with `[tasks, classes, features]`, whose lengths do not count."""
     return contrast * units @ functional.normalize(classes, dim=-1).mT
+
+
+def nearest_mean(known: Tensor, targets: Tensor, contrast: float = CONTRAST) -> Predictor:
+    """From features to logits: the class whose `known` ones point most nearly the same way."""
+    centre = known.mean(1, keepdim=True)
+    classes = targets.mT @ directions(known)
+    return lambda features: class_logits(directions(features, centre), classes, contrast)

@@ -1,7 +1,6 @@
 """The one inner loop, and the one outer step: a task-batched gradient followed by an update."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +11,10 @@ from metatrail.algorithms.accelerate import Replayer
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
+from metatrail.algorithms.metering import meter
 from metatrail.algorithms.networks import Network, select, without
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable, stepped, updated
 from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
-
-
-@dataclass
-class WorkMeter:
-    """Counts gradient evaluations: one for each task in each backward pass."""
-
-    gradients: int = 0
-
-
-meter = WorkMeter()
 
 
 class Losses(NamedTuple):
@@ -47,10 +37,10 @@ class Step(NamedTuple):
 
 def differentiate(losses: Tensor, weights: Weights, **options: Any) -> Weights:
     """Gradients of the summed per-task losses; zero for a weight that they do not use."""
-    meter.gradients += len(losses)
-    found = torch.autograd.grad(
-        losses.sum(), [*weights.values()], materialize_grads=True, **options
-    )
+    with meter.engine_pass(len(losses)):
+        found = torch.autograd.grad(
+            losses.sum(), [*weights.values()], materialize_grads=True, **options
+        )
     return dict(zip(weights, found, strict=True))
 
 
@@ -76,7 +66,7 @@ def inner_loop(
     size = tasks if second_order else piece_size(tasks, support.inputs)
     adapted = []
     for own, batch, rates, held in pieces((weights, support, rate, fixed), tasks, size):
-        loss = network.loss_on(batch)
+        slopes_at = _slopes_on(network, batch, second_order)
         own = {name: laid_out(value) for name, value in own.items()}
         if second_order:  # as views, weights computed from one another get partial derivatives
             own = {name: value.view_as(value) for name, value in own.items()}
@@ -87,9 +77,29 @@ def inner_loop(
                 name: x if second_order and x.requires_grad else x.detach().requires_grad_()
                 for name, x in own.items()
             }
-            own = stepped(own, differentiate(loss(at | held), at, create_graph=second_order), rates)
+            own = stepped(own, slopes_at(at, held), rates)
         adapted.append(own)
     return joined(adapted) | fixed
+
+
+def _slopes_on(
+    network: Network, batch: Batch, second_order: bool
+) -> Callable[[Weights, Weights], Weights]:
+    """The gradient in some weights, beside others that are held. A huge batch goes in parts."""
+    count = network.parts(batch.inputs)
+    if count == 1:
+        loss = network.loss_on(batch)
+        return lambda at, held: differentiate(loss(at | held), at, create_graph=second_order)
+
+    def in_parts(at: Weights, held: Weights) -> Weights:
+        total = {name: torch.zeros_like(value) for name, value in at.items()}
+        for n in range(count):  # with a stride, so that each part has the same mix of classes
+            part = Batch(batch.inputs[:, n::count], batch.targets[:, n::count])
+            slopes = differentiate(network.loss(at | held, part), at, create_graph=second_order)
+            total = stepped(total, slopes, -part.inputs.shape[1] / batch.inputs.shape[1])
+        return total
+
+    return in_parts
 
 
 def gradient(

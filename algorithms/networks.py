@@ -19,6 +19,7 @@ from metatrail.algorithms.blocks import Patches, Statistics, adapter_block, conv
 from metatrail.algorithms.blocks import linear as linear
 from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
+from metatrail.algorithms.metering import meter
 from metatrail.algorithms.optimisers import Optimiser
 
 HeadStart = Literal["zero", "random"]
@@ -42,6 +43,7 @@ class Network:
     augment: Augmentation = field(default_factory=Augmentation)
     optimiser: Optimiser = "adam"  # for a learner to pass to `descend`
     running_statistics: bool = False  # see episodic/running.py
+    most_values: int | None = None  # in one task's first map; a larger batch is taken in parts
 
     @property
     def convolutional(self) -> bool:
@@ -63,6 +65,13 @@ class Network:
     @property
     def feature_size(self) -> int:
         return self.channels * math.prod(side >> self.pools for side in self.input_shape[:-1])
+
+    def parts(self, inputs: Tensor) -> int:
+        """Into how many parts to cut each task's images. Batch norm then sees one at a time."""
+        if self.most_values is None or not self.convolutional:
+            return 1
+        values = inputs.shape[1:-1].numel() * self.width * max(self.blocks, default=1)
+        return min(math.ceil(values / self.most_values), inputs.shape[1])
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.get_default_dtype(), device=self.device)
@@ -207,6 +216,9 @@ class Network:
         """In pieces, unless a backward pass would keep them all alive anyway."""
         if torch.is_grad_enabled():
             return self._layers(weights, self._prepare(inputs, not given), given)
+        if not given and (stride := self.parts(inputs)) > 1:
+            sample = self._prepare(inputs[:, ::stride], own_statistics=True)
+            given = self._layers(weights, sample, ())[1]
         tasks, results = len(inputs), []
         size = piece_size(tasks, inputs)
         for own, images, statistics in pieces((weights, inputs, given), tasks, size):
@@ -249,7 +261,9 @@ class Network:
             positions = maps.reshape(len(maps), -1, self.channels)
             moved = linear(positions, weights["omega.weight"], weights["omega.bias"])
             maps = moved.view(maps.shape)
-        return maps.movedim(-2, 1).flatten(2), used
+        features = maps.movedim(-2, 1).flatten(2)
+        meter.follow(features)
+        return features, used
 
     def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
         blocks = torch.unflatten(maps, -1, (-1, self.channels))

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchmarks.timing import Row, Timing
-from metatrail.datasets.catalog import Data, Survey, load, survey
+from metatrail.datasets.catalog import Data, Survey, load, screened, survey
 from metatrail.datasets.specs import DataSpec
 from metatrail.orchestrator.runtime import connect
 
@@ -79,9 +79,16 @@ def shard(root: Path, cache: Path) -> tuple[Survey, Data, float]:
     started = time.perf_counter()
     surveyed = survey(DataSpec(source="folder", size=SIZE), "few_shot", None, root, cache)
     listed = time.perf_counter()
+    assert surveyed.shard is not None
+    surveyed.shard.load(cache)
+    decoded = time.perf_counter()
+    surveyed = screened(surveyed, cache)
     data = load(surveyed, cache)
     ended = time.perf_counter()
-    print(f"  survey {listed - started:.1f} s, sharding {ended - listed:.1f} s")
+    print(
+        f"  survey {listed - started:.1f} s, sharding {decoded - listed:.1f} s, "
+        f"near-copies {ended - decoded:.1f} s"
+    )
     return surveyed, data, ended - started
 
 
@@ -105,10 +112,9 @@ def write_thumbnails(scratch: Path, count: int) -> Path:
 def write_photos(root: Path, count: int) -> int:
     """Grain gives the files a phone photo's size, on which the time to decode them depends."""
     grain = np.random.default_rng(0).integers(0, 16, (3000, 4000, 1), np.uint8)
-    photo = Image.fromarray(np.asarray(blotches(0, (4000, 3000))) + grain)
     total = 0
     for index in range(count):
-        photo.paste(blotches(index, (400, 300)))
+        photo = Image.fromarray(np.asarray(blotches(index, (4000, 3000))) + grain)
         total += save(photo, root, index).stat().st_size
     return total
 

@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from metatrail.datasets.files import lock, replacing, short_hash, stamp
+from metatrail.datasets.cache import locked, replacing
+from metatrail.datasets.files import short_hash, stamp
 from metatrail.datasets.images import Preprocessing
+from metatrail.datasets.source_hash import source_hash
 from metatrail.datasets.specs import DataError
 
 SETTINGS = ("config.json", "preprocessor_config.json")
@@ -29,7 +31,7 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
     local = Path(name).expanduser().is_dir()
     where = {"name": str(folder) if local else name, "revision": None if local else folder.name}
     stamps = [f"{path}:{stamp(path)}" for path in _files(folder)]
-    memo = cache / "backbones" / f"{short_hash(str([stamps, size]))}.json"
+    memo = cache / "backbones" / f"{short_hash(str([stamps, size, source_hash([__name__])]))}.json"
     with suppress(OSError, ValueError):
         return where | dict(json.loads(memo.read_text()))
     try:
@@ -47,7 +49,7 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
             f"Cannot use {name} as a backbone ({cause}).\nChoose a vision model that "
             "transformers runs without custom code, such as microsoft/resnet-18."
         ) from error
-    with lock(memo), replacing(memo) as draft:
+    with locked(memo), replacing(memo) as draft:
         draft.write_text(json.dumps(model))
     return where | model
 

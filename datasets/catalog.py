@@ -8,22 +8,24 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from metatrail.datasets.decoding import Job
+from metatrail.datasets.distinct import KEEP, without_near_copies
 from metatrail.datasets.files import short_hash, some
 from metatrail.datasets.fitting import Fit, fit_episodes, fit_stream
 from metatrail.datasets.identity import without_copies
-from metatrail.datasets.records import Data, ImageClass, Listing, Picture, Request
+from metatrail.datasets.records import Data, ImageClass, Item, Listing, Picture, Request
 from metatrail.datasets.shards import Shard, file_stamps
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataError, DataSpec, Kind
+from metatrail.datasets.splits import split_images
 
-__all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "survey"]
+__all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "screened", "survey"]
 
-VERSION = 1  # raise it when decoding, a look, a split or the drawing of tasks gives other results
+VERSION = 1  # a part of every fingerprint, and so of every stored trial's id
 MAX_SIZE = 1024
 
 # For each source, its reader in `sources` and the kind of experiment that it serves.
@@ -43,6 +45,13 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
 }
 
 
+class Unscreened(NamedTuple):
+    """What a survey of a user's own images keeps until near-copies have been looked for."""
+
+    asked: DataSpec
+    rows: list[ImageClass[int]]  # as listed
+
+
 @dataclass(frozen=True, eq=False)
 class Survey:
     """All that is known of a data set before it is decoded."""
@@ -58,6 +67,8 @@ class Survey:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # to be shown wherever results are
     facts: list[str] = field(default_factory=list)
+    origin: str = ""  # the name of the user's folder, or else of the source
+    unscreened: "Unscreened | None" = field(default=None, repr=False)
     listing: Listing = field(default_factory=lambda: Listing([]), repr=False)
     rows: list[ImageClass[int]] = field(default_factory=list, repr=False)
     shard: Shard | None = field(default=None, repr=False)
@@ -66,11 +77,21 @@ class Survey:
     def shard_bytes(self) -> int:
         return self.shard.file_bytes if self.shard else 0
 
+    def shortened(self, most_tasks: int) -> "Survey":
+        tasks = {"tasks": min(most_tasks, self.spec.tasks or most_tasks)}
+        unscreened = self.unscreened
+        if unscreened:
+            unscreened = unscreened._replace(asked=unscreened.asked.model_copy(update=tasks))
+        return replace(self, spec=self.spec.model_copy(update=tasks), unscreened=unscreened)
+
 
 def survey(
     spec: DataSpec, kind: Kind, data_root: Path | None, images: Path | None, cache: Path
 ) -> Survey:
-    """Find or download the data, split it, and check the settings against it."""
+    """Find or download the data, split it, and check the settings against it.
+
+    A survey of a user's own images has yet to be `screened`.
+    """
     if spec.source not in SOURCES:
         raise DataError(f"No data source is called {spec.source}. Choose from {some(SOURCES, 20)}.")
     reader, serves = SOURCES[spec.source]
@@ -81,17 +102,41 @@ def survey(
             f"{spec.source} does not read images=. For your own images, use "
             "experiment=folder_few_shot or experiment=folder_stream."
         )
+    if spec.near_copies != "once" and spec.source != "folder":
+        raise DataError(f"{spec.source} keeps its standard images: leave data.near_copies unset.")
     if spec.size and spec.size > MAX_SIZE:
         raise DataError(f"data.size={spec.size} is over the limit of {MAX_SIZE} pixels.")
     if spec.source == "regression":
         fit = regression.fit(spec)
         fingerprint, shape = short_hash(f"regression {VERSION}"), (regression.INPUTS,)
-        return Survey(
-            fit.spec, kind, fingerprint, shape, fit.outputs, regression=True, facts=fit.facts
-        )
+        found = Survey(fit.spec, kind, fingerprint, shape, fit.outputs, regression=True)
+        return replace(found, facts=fit.facts, origin=spec.source)
     module, function = reader.split(".")
     read = getattr(import_module(f"metatrail.datasets.sources.{module}"), function)
-    return _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)), cache)
+    found = _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)), cache)
+    return replace(found, origin=images.name if images else spec.source)
+
+
+def screened(survey: Survey, cache: Path) -> Survey:
+    """The survey with one of each group of near-copies, which takes a look at every image."""
+    if survey.unscreened is None or survey.shard is None:
+        return survey
+    (asked, rows), listing = survey.unscreened, survey.listing
+    thumbnails, notes = survey.shard.thumbnails(cache), list(survey.notes)
+    size = survey.preprocessing.get("size")
+    if size and size < min(listing.size, np.median(thumbnails["side"])):
+        notes.append(f"Images are shrunk to {size} pixels.")
+    if asked.near_copies == "keep":
+        notes.append("Near-copies were not looked for. Any that there are raise these scores.")
+        return replace(survey, notes=notes, unscreened=None)
+    pictures = [job.picture for job in survey.shard.jobs]
+    rows, note, facts = without_near_copies(rows, thumbnails, pictures)
+    listing = replace(listing, facts=listing.facts + facts)
+    notes += [note] if note else []
+    try:
+        return _fitted(replace(survey, listing=listing, notes=notes, unscreened=None), asked, rows)
+    except DataError as error:
+        raise DataError(f"{' '.join(facts)} {KEEP}\n{error}") from None
 
 
 def needs_ray(survey: Survey, cache: Path) -> bool:
@@ -100,6 +145,7 @@ def needs_ray(survey: Survey, cache: Path) -> bool:
 
 def load(survey: Survey, cache: Path) -> Data:
     """The decoded data. Where `needs_ray`, the caller has started Ray."""
+    assert survey.unscreened is None, "near-copies would leak"
     if survey.shard is None:
         return Data(np.empty((0, *survey.input_shape), np.float32), [], regression=True)
     inputs, marks = survey.shard.load(cache)
@@ -122,7 +168,8 @@ def _fit(spec: DataSpec, kind: Kind, classes: Sequence[ImageClass[Any]], listing
 
 
 def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Survey:
-    fit = _fit(spec, kind, listing.classes, listing)
+    # Settings are refused before a backbone is fetched.
+    _fit(spec, kind, _split(listing.classes, kind, listing), listing)
     size = spec.size or listing.size
     preprocessing: dict[str, Any] = {"size": size, "grey": listing.grey, "invert": listing.invert}
     shape: tuple[int, ...] = (size, size, 1 if listing.grey else 3)
@@ -139,29 +186,51 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
             f"Frozen features of the pretrained {Path(spec.backbone).name} at {size} pixels. It "
             "may have seen these classes."
         )
-    elif size < listing.size or (size > listing.size and spec.source != "folder"):
+    elif size != listing.size and not listing.own:
         change = "shrunk" if size < listing.size else "enlarged"
         notes.append(f"Images are {change} to {size} pixels from the usual {listing.size}.")
+    spec, for_workers = spec.model_copy(update={"size": size}), for_workers.copy()
+    for_workers["thumbnails"] = listing.own
     jobs, rows = _placed(listing.classes)
     content = [VERSION, recipe, [(job.picture.digest, job.looks) for job in jobs]]
     count = sum(len(job.looks) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
     shard = Shard(_digest(content), jobs, for_workers, (count, *shape), dtype, file_stamps(jobs))
-    return Survey(
-        spec=fit.spec.model_copy(update={"size": size}),
+    unfitted = Survey(
+        spec=spec,
         kind=kind,
-        fingerprint=_digest([shard.key, kind, rows, listing.ordered]),
+        fingerprint="",
         input_shape=shape,
+        outputs=0,
+        preprocessing=preprocessing,
+        notes=notes,
+        unscreened=Unscreened(spec, rows) if listing.own else None,
+        listing=replace(listing, classes=[]),
+        shard=shard,
+    )
+    return _fitted(unfitted, spec, rows)
+
+
+def _fitted(survey: Survey, asked: DataSpec, rows: list[ImageClass[int]]) -> Survey:
+    """The survey with all that follows from the images that it uses."""
+    assert survey.shard is not None
+    kind, listing = survey.kind, survey.listing
+    rows = _split(rows, kind, listing)
+    fit = _fit(asked, kind, rows, listing)
+    return replace(
+        survey,
+        spec=fit.spec,
+        fingerprint=_digest([survey.shard.key, kind, rows, listing.ordered]),
         outputs=fit.outputs,
         classes=fit.classes,
         shared_labels=fit.shared_labels,
-        preprocessing=preprocessing,
-        notes=notes,
         facts=fit.facts + listing.facts,
-        listing=replace(listing, classes=[]),
         rows=rows,
-        shard=shard,
     )
+
+
+def _split(classes: list[ImageClass[Item]], kind: Kind, listing: Listing) -> list[ImageClass[Item]]:
+    return list(map(split_images, classes)) if listing.own and kind == "online" else classes
 
 
 def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[Job], list[ImageClass[int]]]:

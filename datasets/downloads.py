@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from metatrail.datasets.files import lock
+from metatrail.datasets.cache import locked
 from metatrail.datasets.records import Request
 from metatrail.datasets.specs import DataError
 
@@ -32,7 +32,7 @@ def fetch(request: Request, folder: str, remote: Remote) -> Path:
 
     path = next(filter(_is_writable, candidates), candidates[-1])
     causes = []
-    with lock(request.cache / "downloads" / f"{folder}-{remote.name}"):
+    with locked(request.cache / "downloads" / f"{folder}-{remote.name}"):
         for mirror in remote.mirrors:
             url = mirror + remote.name
             try:  # pooch moves a file into place only once its checksum is right

@@ -3,19 +3,16 @@
 import hashlib
 import lzma
 import os
-import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
-from filelock import FileLock
-
+from metatrail.datasets.cache import MARK, locked, replacing, require_room
 from metatrail.datasets.records import Picture
 from metatrail.datasets.specs import DataError
 
@@ -82,10 +79,16 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
 
 def read_bytes(picture: Picture) -> bytes:
     if picture.member:
-        return _opened(picture.path).read(picture.member)
+        return _archive(picture.path).read(picture.member)
     if Path(picture.path).stat().st_size > MAX_FILE_BYTES:
         raise OSError(f"larger than {MAX_FILE_BYTES >> 30} GiB, the limit for one file")
     return Path(picture.path).read_bytes()
+
+
+def opened(picture: Picture) -> IO[bytes]:
+    if picture.member:
+        return _archive(picture.path).open(picture.member)
+    return Path(picture.path).open("rb")
 
 
 def stamp(path: str | Path) -> str:
@@ -98,28 +101,18 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of `path` once it is whole. The caller holds `lock(path)`."""
-    draft = path.with_name(path.name + ".part")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def lock(path: Path) -> FileLock:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(path.name + ".lock"))
-
-
-def require_room(folder: Path, needed: int, purpose: str) -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
-        raise DataError(
-            f"{purpose} needs {needed / 2**30:.1f} GiB in {folder}, where "
-            f"{free / 2**30:.1f} GiB are free. Make room there."
-        )
+def is_our_own(folder: Path) -> bool:
+    """Whether Metatrail wrote it: a sweep, a model or a cache, or a folder of nothing else."""
+    if any((folder / name).exists() for name in (MARK, "MLmodel")):
+        return True
+    if (folder / "sweep.json").exists() and (folder / "trials").exists():
+        return True
+    found = False
+    with os.scandir(folder) as scan:
+        for entry in (entry for entry in scan if not is_clutter(entry.name)):
+            if not (found := entry.is_dir(follow_symlinks=False) and is_our_own(Path(entry.path))):
+                break
+    return found
 
 
 def _folder_entries(
@@ -130,7 +123,8 @@ def _folder_entries(
     for entry in entries:
         if entry.is_dir():
             target = Path(entry.path).resolve()
-            if target not in above:  # links are followed, except in a circle
+            # Links are followed, except in a circle.
+            if target not in above and not is_our_own(target):
                 yield (*name, entry.name), None
                 yield from _folder_entries(Path(entry.path), (*name, entry.name), above | {target})
         elif entry.is_file() or entry.is_symlink():  # a broken link is reported when it is read
@@ -139,7 +133,7 @@ def _folder_entries(
 
 def _zip_entries(path: Path) -> Iterator[tuple[Name, Picture | None]]:
     location = str(path)
-    entries = _opened(location).infolist()
+    entries = _archive(location).infolist()
     sizes = [entry.file_size for entry in entries]
     _refuse_oversize(path, sum(sizes), max(sizes, default=0))
     for entry in entries:
@@ -172,7 +166,7 @@ def _refuse_oversize(path: Path, total: int, largest: int) -> None:
         )
 
 
-def _opened(path: str) -> zipfile.ZipFile:
+def _archive(path: str) -> zipfile.ZipFile:
     return _zip(path, stamp(path))
 
 
@@ -197,7 +191,7 @@ class _StrictHeader(tarfile.TarInfo):
 def _repacked(tar: Path, cache: Path) -> Path:
     """A tar has no index, so its files are copied once into a zip, which can be read anywhere."""
     path = cache.absolute() / "archives" / short_hash(f"{tar}:{stamp(tar)}") / f"{tar.name}.zip"
-    with lock(path):
+    with locked(path):
         if zipfile.is_zipfile(path):
             return path
         require_room(path.parent, tar.stat().st_size, f"Unpacking {tar.name}")

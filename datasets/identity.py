@@ -8,20 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from metatrail.datasets.files import lock, read_bytes, replacing, short_hash, some, stamp
+from metatrail.datasets.cache import locked, replacing
+from metatrail.datasets.files import read_bytes, short_hash, some, stamp
 from metatrail.datasets.images import open_image, unreadable
 from metatrail.datasets.records import ImageClass, Item, Picture
+from metatrail.datasets.specs import DataError
 
 ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a JPEG and a PNG that were written to the end
 LARGE_FILE_BYTES = 2**16
 
 
 def identified(
-    classes: Sequence[ImageClass[Picture]], cache: Path
+    classes: Sequence[ImageClass[Picture]], cache: Path, own: bool = False
 ) -> tuple[list[ImageClass[Picture]], list[str]]:
     """The classes with each image once, in order of digest, and a line about any copies.
 
     That order is as good as random, and owes nothing to file names or to the file system.
+    Among a user's `own` images, one with two labels is refused.
     """
     pictures = [picture for each in classes for part in each.parts for picture in part]
     digests = dict(zip(pictures, _digests(pictures, cache), strict=True))
@@ -30,11 +33,34 @@ def identified(
         marked = (Picture(p.path, p.member, digests[p], p.box) for p in part)
         return sorted(marked, key=lambda picture: picture.digest)
 
-    kept, copies = without_copies([each.map(with_digests) for each in classes], lambda p: p.digest)
+    marked = [each.map(with_digests) for each in classes]
+    if own:
+        refuse_two_labels(
+            (picture.digest, each.name, picture)
+            for each in marked
+            for part in each.parts
+            for picture in part
+        )
+    kept, copies = without_copies(marked, lambda p: p.digest)
     if not copies:
         return kept, ["No two files are identical."]
     pairs = some((f"{copy} = {original}" for copy, original in copies), 20)
     return kept, [f"Identical files, each used once ({len(copies):,}): {pairs}."]
+
+
+def refuse_two_labels(images: Iterable[tuple[Hashable, object, Picture]]) -> None:
+    """Each image is given as its content, its label and its file."""
+    first: dict[Hashable, tuple[object, Picture]] = {}
+    disputes = []
+    for content, label, picture in images:
+        other_label, other = first.setdefault(content, (label, picture))
+        if other_label != label:
+            disputes.append(f"{other} ({other_label}) = {picture} ({label})")
+    if disputes:
+        raise DataError(
+            f"The same image is in two classes ({len(disputes):,}): {some(disputes, 20)}.\n"
+            "An image has one label: delete the wrong one of each pair."
+        )
 
 
 def without_copies(
@@ -90,7 +116,7 @@ def _digests(pictures: Sequence[Picture], cache: Path) -> list[str]:
                 known[key] = result
             else:
                 problems.append(f"{new[key]} ({result})")
-        with lock(memo), replacing(memo) as draft:
+        with locked(memo), replacing(memo) as draft:
             draft.write_text(json.dumps({key: known[key] for key in keys if key in known}))
         if problems:
             raise unreadable(problems)

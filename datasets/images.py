@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from metatrail.datasets.files import list_files, read_bytes, some
+from metatrail.datasets.files import list_files, opened, read_bytes, some
 from metatrail.datasets.records import Picture
 from metatrail.datasets.specs import DataError
 
@@ -28,6 +28,17 @@ Preprocessing = Mapping[str, Any]
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def holds_image(name: str, file: Picture) -> bool:
+    """By its name or else its content, since downloads and uploads often lose their extension."""
+    if is_image(name):
+        return True
+    try:
+        with opened(file) as content, Image.open(content, formats=FORMATS):
+            return True
+    except Exception:  # decoders raise errors of every type on other files
+        return False
 
 
 def open_image(content: bytes) -> Image.Image:
@@ -89,13 +100,15 @@ def to_array(image: Image.Image) -> NDArray[np.uint8]:
     return np.atleast_3d(np.asarray(image))
 
 
-def read_inputs(paths: Sequence[Path | str], preprocessing: Preprocessing) -> NDArray[Any]:
+def read_inputs(
+    files: Sequence[Picture | Path | str], preprocessing: Preprocessing
+) -> NDArray[Any]:
     """Image files as a shard would hold them: uint8 pixels, or a backbone's features."""
     from metatrail.datasets.decoding import BATCH, Job, decode
 
-    if not paths:
+    if not files:
         raise DataError("No image files were given.")
-    jobs = [Job(Picture(str(path))) for path in paths]
+    jobs = [Job(file if isinstance(file, Picture) else Picture(str(file))) for file in files]
     batches = [decode(jobs[i : i + BATCH], preprocessing) for i in range(0, len(jobs), BATCH)]
     if problems := [problem for batch in batches for problem in batch.problems]:
         raise unreadable(problems)
@@ -104,26 +117,8 @@ def read_inputs(paths: Sequence[Path | str], preprocessing: Preprocessing) -> ND
 
 def list_images(folder: Path) -> list[Path]:
     """The image files in and below a folder, in order of name."""
-    if not folder.is_dir():
-        raise DataError(f"{folder} is not a folder.")
     files, _ = list_files(folder, cache=folder)  # only an archive uses the cache
-    return [folder.joinpath(*name) for name in files if is_image(name[-1])]
-
-
-def list_class_folders(folder: Path) -> dict[str, list[Path]]:
-    """The images of each class in a folder of class folders, in order of name."""
-    paths = list_images(folder)
-    if loose := [path.name for path in paths if path.parent == folder]:
-        raise DataError(f"{some(loose)} in {folder}: move each image into its class's folder.")
-    _, folders = list_files(folder, cache=folder)
-    classes: dict[str, list[Path]] = {name[0]: [] for name in folders}
-    for path in paths:
-        classes[path.relative_to(folder).parts[0]].append(path)
-    if empty := [name for name, members in classes.items() if not members]:
-        raise DataError(f"No images for {some(empty)} in {folder}. Add some, or remove the folder.")
-    if not classes:
-        raise DataError(f"{folder} is empty. It needs one folder of images for each class.")
-    return classes
+    return [folder.joinpath(*name) for name, file in files.items() if holds_image(name[-1], file)]
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

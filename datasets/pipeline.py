@@ -10,6 +10,7 @@ import ray.data
 
 from metatrail.datasets.decoding import BATCH, Decoded, Job, decode
 from metatrail.datasets.images import Preprocessing
+from metatrail.datasets.near_copies import THUMBNAIL
 
 BLOCK_BYTES = 8 * 2**20
 BLOCKS_PER_CORE = 4  # at least; so that no core idles for long at the end
@@ -29,11 +30,12 @@ def decoded_blocks(
 
     def work(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for block in batch["id"]:
-            rows, marks, problems = decode(ray.get(shared[block]), preprocessing)
+            rows, marks, thumbnails, problems = decode(ray.get(shared[block]), preprocessing)
             yield {
                 "start": [block * step],
                 "rows": [rows.tobytes()],
                 "marks": [marks.tobytes()],
+                "thumbnails": [thumbnails.tobytes()],
                 "problems": ["\0".join(problems)],
             }
 
@@ -47,11 +49,10 @@ def decoded_blocks(
     )
     for block in blocks.iter_rows():
         problems = block["problems"].split("\0") if block["problems"] else []
-        rows, marks = (
-            np.frombuffer(block["rows"], np.uint8),
-            np.frombuffer(block["marks"], np.uint64),
-        )
-        yield block["start"], Decoded(rows, marks, problems)
+        rows = np.frombuffer(block["rows"], np.uint8)
+        marks = np.frombuffer(block["marks"], np.uint64)
+        thumbnails = np.frombuffer(block["thumbnails"], THUMBNAIL)
+        yield block["start"], Decoded(rows, marks, thumbnails, problems)
 
 
 def _keep_quiet() -> None:

@@ -76,6 +76,7 @@ class Listing:
     test_ways: tuple[int, ...] = (5, 10)
     queries: int | None = 15  # None: as many as there are shots
     ordered: bool = False  # the tasks keep their order for every seed
+    own: bool = False  # a user's images. A stream of them is split once near-copies are out
     notes: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
 

@@ -31,6 +31,7 @@ class DataSpec(BaseModel):
     size: PositiveInt | None = None  # side of an image in pixels; None is the source's own choice
     ways: PositiveInt | None = None  # None: derived from the data
     backbone: str | None = None  # a pretrained model whose frozen features replace the pixels
+    near_copies: Literal["once", "keep"] = "once"  # among a user's own images
     # Online streams
     tasks: PositiveInt | None = None  # the first so many tasks; None is all
     samples: PositiveInt | None = None  # training images of a task; None is all

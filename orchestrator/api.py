@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from metatrail.orchestrator.errors import Refusal, SweepError
+from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
 from metatrail.orchestrator.model import Classifier, Model, Prediction, load
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ def run(*overrides: str, **settings: Any) -> "DataFrame":
 
     `run("search.trials=4", experiment="omniglot", learners=["hml", "maml"])`
     """
+    refuse_windows()
     from metatrail.orchestrator import config
     from metatrail.orchestrator.sweep import run_sweep
 
@@ -64,9 +65,15 @@ class TableModel:
                 "The table needs the columns path and label, with no label on the queries."
             )
         known = table["label"].notna() & (table["label"] != "")
-        support = {str(label): list(rows) for label, rows in table[known].groupby("label")["path"]}
+        by_label = table.loc[known, "path"].groupby(table.loc[known, "label"].map(label_text))
+        support = {str(label): list(paths) for label, paths in by_label}
         found = self.model.adapt(support).predict(table.loc[~known, "path"])
         return DataFrame(found, columns=Prediction._fields)
+
+
+def label_text(label: object) -> str:
+    """The queries' empty cells turn a column of whole numbers into floats."""
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def _load_pyfunc(path: str) -> TableModel:

@@ -23,7 +23,7 @@ RENEW_SECONDS, LEASE_SECONDS = 10.0, 60.0
 SETTLE_SECONDS = 1.0  # of two drivers that start together, the later write wins
 TRANSFERS = 16
 MIRRORED = {"sweep.json", "tracking.json", "summary.csv", "report.html"}
-MIRRORED |= {"trials", "models", "tables"}  # the rest is MLflow's, and is rebuilt from these
+MIRRORED |= {"trials", "models", "replay", "tables", "earlier"}  # the rest is MLflow's
 
 
 def is_mirrored(name: str) -> bool:
@@ -79,8 +79,8 @@ class Bucket:
         """Send the files of a folder that was written without the store, such as a model."""
         with self._reaching():
             listed = self._list(folder)
-        for path in sorted((self.folder / folder).iterdir()):
-            name = f"{folder}/{path.name}"
+        for path in sorted(path for path in (self.folder / folder).rglob("*") if path.is_file()):
+            name = path.relative_to(self.folder).as_posix()
             if name not in listed or not self._is_copy(name, listed[name]):
                 self.push(name)
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from metatrail.orchestrator.errors import Refusal, SweepError
+from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
 
 app = typer.Typer(
     help="Fair, tuned, resumable comparisons of meta-learners.",
@@ -78,7 +78,7 @@ def status(out: Out) -> None:
 def report(
     out: Out,
     others: Annotated[
-        list[str] | None, typer.Argument(help="Sweeps with other samples=, to set beside it.")
+        list[str] | None, typer.Argument(help="Other sweeps, to set beside it.")
     ] = None,
 ) -> None:
     """Write a sweep's summary and report again, and print its results."""
@@ -86,10 +86,10 @@ def report(
     from metatrail.orchestrator.views.report import write_report
     from metatrail.orchestrator.views.summary import print_results, write_summary
 
-    store = Store(out)
+    store, beside = Store(out), [Store(other) for other in others or []]
     write_summary(store)
-    write_report(store, [Store(other) for other in others or []])
-    print_results(store, console())
+    write_report(store, beside)
+    print_results(store, console(), beside)
     typer.echo(f"Report: {store.folder / 'report.html'}")
 
 
@@ -115,7 +115,7 @@ def predict(
 ) -> None:
     """Adapt a model to new classes and label images. Prints CSV: path,label,probability."""
     from metatrail.orchestrator.model import load
-    from metatrail.orchestrator.views.summary import as_text
+    from metatrail.orchestrator.views.cells import as_text
 
     found = load(model, trust_code).adapt(support).predict(paths)
     rows = ([as_text(path), as_text(label), f"{chance:.4f}"] for path, label, chance in found)
@@ -130,20 +130,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         interrupts.append(number)
         raise KeyboardInterrupt
 
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            signal.signal(stop, interrupt)
     gc.set_threshold(50_000)  # our libraries' imports make a million objects, and no garbage
     try:
+        refuse_windows()
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                signal.signal(stop, interrupt)
         app(arguments, prog_name="metatrail")
     except Exception as error:
+        from metatrail.datasets.cache import UNWRITABLE
         from metatrail.datasets.specs import DataError
 
         if interrupts:  # an import or a library that was cut short raises what it likes
             sys.exit(130)
-        if not isinstance(error, Refusal | DataError | SweepError):
+        unwritable = isinstance(error, OSError) and error.errno in UNWRITABLE
+        if not (unwritable or isinstance(error, Refusal | DataError | SweepError)):
             raise
         typer.echo(f"metatrail: {error}", err=True)
-        sys.exit(1 if isinstance(error, SweepError) else 2)
+        sys.exit(2 if isinstance(error, Refusal | DataError) else 1)
     finally:
         gc.freeze()  # or Python would walk them all once more as it exits

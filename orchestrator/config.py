@@ -1,6 +1,5 @@
 """From arguments to a checked config. Quick, since it imports neither PyTorch nor Ray."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -12,6 +11,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 
+from metatrail.datasets.cache import default_cache
 from metatrail.datasets.specs import DataSpec, Kind
 from metatrail.orchestrator import joining, roster
 from metatrail.orchestrator.errors import Refusal, nearest
@@ -25,6 +25,7 @@ from metatrail.orchestrator.overrides import (
 )
 from metatrail.orchestrator.records import FewShotTraining, NetworkSpec, OnlineTraining
 from metatrail.orchestrator.roster import LearnerConfig
+from metatrail.orchestrator.tracking_uri import chosen_uri
 
 MOST_TRIALS, MOST_SEEDS = 10_000, 1_000
 GROUPS = {"experiment": "demo", "budget": "quick", "search": "sobol"}
@@ -84,6 +85,7 @@ class ExperimentConfig:
     seeds: int
     learners: list[LearnerConfig]
     modern: bool  # the recipe
+    most_tasks: int | None  # the budget's limit on a stream whose length nobody has set
     pretraining: "ExperimentConfig | None" = None
 
 
@@ -103,8 +105,7 @@ class Config:
 
     @property
     def cache(self) -> Path:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "metatrail"
-        return Path(self.running.cache or usual).expanduser().resolve()
+        return Path(self.running.cache or default_cache()).expanduser().resolve()
 
 
 def choices(group: str) -> list[str]:
@@ -127,6 +128,7 @@ def load(arguments: Sequence[str]) -> Config:
         if choice not in choices(group):
             raise Refusal(f"No {group} is called {choice}. {nearest(choice, choices(group))}")
     where = {key: given.pop(key) for key in Running.model_fields if key in given}
+    where["tracking_uri"] = chosen_uri(where)
     running, entries = validated(Running, where, ""), given.pop("learners", None)
     name = groups["experiment"]
     parts = {
@@ -249,6 +251,7 @@ def experiment(
         seeds=validated(Repeats, {"seeds": merged["seeds"]}, "").seeds,
         learners=learners,
         modern=modern,
+        most_tasks=None if data.tasks else merged.get("most_tasks"),
     )
 
 

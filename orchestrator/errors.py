@@ -1,5 +1,6 @@
 """Failures that are the user's to fix, and so are shown in a few lines without a traceback."""
 
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +11,11 @@ class Refusal(Exception):
 
 class SweepError(Exception):
     """The sweep could not go on, though what it has stored is intact; exit code 1."""
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise Refusal("Metatrail runs on Linux and macOS, so on Windows install it inside WSL 2.")
 
 
 def nearest(wrong: str, valid: Iterable[str]) -> str:

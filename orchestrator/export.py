@@ -5,6 +5,7 @@ from metatrail.datasets.streams import stream
 from metatrail.orchestrator.errors import SweepError
 from metatrail.orchestrator.ledger import Entry
 from metatrail.orchestrator.model import Model
+from metatrail.orchestrator.model_files import REPLAY
 from metatrail.orchestrator.plan import StudyPlan
 from metatrail.orchestrator.records import ModelCard
 from metatrail.orchestrator.trial import pretrained_body, restore
@@ -24,6 +25,7 @@ def exported(plan: StudyPlan, entry: Entry, survey: Survey, data: Data) -> Model
         spec=spec,
         preprocessing=survey.preprocessing,
         notes=survey.notes,
+        data=survey.origin,
         replays=plan.learner.replays,
         labels=sorted({each.name for each in data.classes}) if data.shared_labels else [],
         adaptations={
@@ -31,4 +33,5 @@ def exported(plan: StudyPlan, entry: Entry, survey: Survey, data: Data) -> Model
         },
     )
     state, _ = restore(checkpoint, "cpu")
-    return Model(card, state, tasks, pretrained_body(stage, "cpu"), entry.source).packed()
+    body = pretrained_body(stage, "cpu")
+    return Model(card, state, tasks, body, entry.source, store.folder / REPLAY).packed()

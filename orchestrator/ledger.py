@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from metatrail.orchestrator.config import Running
 from metatrail.orchestrator.errors import SweepError
 from metatrail.orchestrator.jobs import Job, Update
-from metatrail.orchestrator.provenance import code_hash
+from metatrail.orchestrator.provenance import trial_code
 from metatrail.orchestrator.records import Progress, Status, Trial, TrialSpec
 from metatrail.orchestrator.store import Store, now_ms
 
@@ -47,6 +47,7 @@ class Ledger:
         self.store, self.settings = store, running
         self.entries: dict[str, Entry] = {}
         self.running: set[str] = set()  # with a worker, or reserved for one
+        self.on_starting: Callable[[], None] = lambda: None
         self.on_saved: Callable[[str], None] = lambda trial_id: None
         self.on_ended: Callable[[Entry], None] = lambda entry: None
         self._queue: list[tuple[int, int, str]] = []
@@ -57,7 +58,7 @@ class Ledger:
         self, spec: TrialSpec, source: str | None, rungs: tuple[int, ...], priority: int
     ) -> Entry:
         if spec.id not in self.entries:
-            code, trial = code_hash(spec.learner.target, source), self.store.trial(spec.id)
+            code, trial = trial_code(spec.learner.target, source), self.store.trial(spec.id)
             entry = self.entries[spec.id] = Entry(spec, source, code, rungs, priority, trial)
             entry.step = entry.progress.step
         return self.entries[spec.id]
@@ -107,6 +108,7 @@ class Ledger:
         return self.entries[trial_id]
 
     def start(self, trial_id: str) -> Job:
+        self.on_starting()
         entry = self.entries[trial_id]
         spec, now = entry.spec, now_ms()
         entry.trial = entry.trial or Trial(

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,26 +24,33 @@ from metatrail.algorithms.core import (
     Weights,
     to_inputs,
 )
-from metatrail.datasets.images import list_class_folders, list_images, read_inputs
+from metatrail.algorithms.cosine import nearest_mean
+from metatrail.algorithms.episodic.running import body_for, has_one_body
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.online.support import SupportSetup
+from metatrail.datasets.cache import default_cache
+from metatrail.datasets.files import read_bytes
+from metatrail.datasets.identity import refuse_two_labels
+from metatrail.datasets.images import list_images, read_inputs
+from metatrail.datasets.records import Picture
+from metatrail.datasets.sources.folder import labelled
 from metatrail.datasets.specs import DataError
+from metatrail.orchestrator import replay_images
 from metatrail.orchestrator.assembly import build_learner, build_network
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.model_files import REPLAY, write_model
 from metatrail.orchestrator.packing import pack, unpack
 from metatrail.orchestrator.records import FORMAT, ModelCard, Options
-from metatrail.orchestrator.store import write_atomically
+from metatrail.orchestrator.replay_images import Withheld
 
 PathLike = str | os.PathLike[str]
 Support = PathLike | Mapping[str, Sequence[PathLike]]
-"""A folder of class folders, or image files by label."""
+"""Labelled images in any form that `images=` takes, or image files by label."""
 
 BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
 MOST_SUPPORT_VALUES = 25_000_000  # in one few-shot batch: about 1,200 images of 84 pixels
+MOST_MAP_VALUES = 2**24  # the first layer's output for 512 images of 32 pixels
 IMAGES_AT_ONCE = 64
-MLMODEL = """\
-flavors:
-  python_function:
-    loader_module: metatrail.orchestrator.api
-"""
 
 
 class Prediction(NamedTuple):
@@ -91,34 +97,57 @@ class Model:
     tasks: list[Task]  # the stream so far, for an online learner
     pretrained: Weights | None = None
     source: str | None = None  # of a user's own learner
+    replay_folder: Path | None = None  # where its owner keeps the tasks' images
+
+    @property
+    def network(self) -> Network:
+        # A prediction is never transductive: it must not depend on the other files named.
+        network = build_network(self.card.spec, "cpu", self.pretrained)
+        return replace(network, transductive=False, most_values=MOST_MAP_VALUES)
 
     def learner(self, **changes: Any) -> Any:
-        # A prediction is never transductive: it must not depend on the other files named.
-        network = replace(build_network(self.card.spec, "cpu", self.pretrained), transductive=False)
-        built = build_learner(self.card.spec, network, self.source)
+        built = build_learner(self.card.spec, self.network, self.source)
         return replace(built, **{k: v for k, v in changes.items() if hasattr(built, k)})
 
     def adapt(self, support: Support) -> Classifier:
         """Fit any number of classes from a few images of each. The model itself is unchanged."""
         labels, task = self.read(support)
         if self.card.spec.kind == "few_shot":
-            return Classifier(labels, self.fit(balanced(task)), self.card.preprocessing)
+            room = max(MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways), 1)
+            fits = [self.fit(task.take(batch)) for batch in task.even_batches(room)]
+            return Classifier(
+                labels, lambda x: torch.stack([f(x) for f in fits]).mean(0), self.card.preprocessing
+            )
         rows = list(range(task.ways))
-        if set(labels) <= set(self.card.labels):  # the shared head already knows these labels
-            rows = [self.card.labels.index(label) for label in labels]
+        if set(map(str, labels)) <= set(self.card.labels):  # the shared head already knows them
+            rows = [self.card.labels.index(str(label)) for label in labels]
             task = replace(task, labels=np.array(rows)[task.labels], ways=len(self.card.labels))
         learner, key = self.learner(meta_steps=0), Key(("adapt",))  # routing, but no replay
+        if hasattr(learner, "setup"):
+            learner = replace(learner, setup=SupportSetup(**vars(learner.setup)))
         state, _ = learner.learn(self.state, [*self.tasks, task], key)
         predict = learner.adapt(state, task, key)
         return Classifier(labels, lambda x: predict(x)[..., rows], self.card.preprocessing)
 
     def fit(self, support: Batch) -> Predictor:
         """A few-shot model's predictor for tensors; the way to use a regression model."""
+        if self.is_too_wide(support.outputs):
+            body = body_for(self.state, len(support.inputs))
+            embed = self.network.embedder(body, support.inputs)
+            classify = nearest_mean(embed(support.inputs), support.targets)
+            return lambda inputs: classify(embed(inputs))
         examples = support.inputs.shape[1]
         shots = examples if self.card.spec.data.regression else examples / support.outputs
         learner = self.learner(**self.adaptation(support.outputs, shots))
         predictor: Predictor = learner.adapt(self.state, support, Key(("adapt",)))
         return predictor
+
+    def is_too_wide(self, ways: int) -> bool:
+        """Gradient steps that suit 10 classes wreck the network on 100. Its features still work."""
+        spec = self.card.spec
+        if spec.data.regression or not (spec.learner.test_grid and has_one_body(self.state)):
+            return False
+        return ways > 2 * max(spec.data.spec.test_ways or [spec.data.outputs])
 
     def adaptation(self, ways: int, shots: float) -> Options:
         """The test steps that were chosen for the most similar shape."""
@@ -134,8 +163,10 @@ class Model:
         """An online model that has learned one more task."""
         if self.card.spec.kind != "online":
             raise Refusal(f"{self.card.spec.learner.name} is a few-shot learner: use adapt.")
+        if any(isinstance(task, Withheld) for task in self.tasks):
+            raise replay_images.images_missing()
         labels, task = self.read(support)
-        if self.card.labels and labels != self.card.labels:
+        if self.card.labels and list(map(str, labels)) != self.card.labels:
             raise Refusal(
                 f"All tasks of this model share the labels {', '.join(self.card.labels)}, so "
                 "another task needs exactly those. For other labels, use adapt."
@@ -160,31 +191,45 @@ class Model:
     def read(self, support: Support) -> tuple[list[str], Task]:
         if self.card.spec.data.regression:
             raise Refusal("This is a regression model, so it cannot label images. Use Model.fit.")
-        by_label = support if isinstance(support, Mapping) else list_class_folders(Path(support))
-        if empty := [label for label, paths in by_label.items() if not paths]:
-            raise DataError(f"No support images for {', '.join(empty)}.")
+        if isinstance(support, Mapping):
+            by_label = {label: [Picture(str(p)) for p in paths] for label, paths in support.items()}
+        else:
+            by_label = labelled(Path(support), default_cache())
+        if empty := [str(label) for label, pictures in by_label.items() if not pictures]:
+            raise DataError(f"No images for {', '.join(empty)}. Add some, or remove these classes.")
         if len(by_label) < 2:
             raise DataError(f"The support needs 2 or more classes, and it has {len(by_label)}.")
-        labels = sorted(by_label)
-        paths = [Path(path) for label in labels for path in by_label[label]]
-        pool = torch.from_numpy(read_inputs(paths, self.card.preprocessing))
+        labels = sorted(by_label, key=str)
+        pictures = [picture for label in labels for picture in by_label[label]]
+        rows = read_inputs(pictures, self.card.preprocessing)
         numbers = np.repeat(np.arange(len(labels)), [len(by_label[label]) for label in labels])
-        return labels, Task(pool, np.arange(len(paths)), numbers, len(labels))
+        contents = (hashlib.sha256(read_bytes(picture)).digest() for picture in pictures)
+        refuse_two_labels(zip(contents, (labels[n] for n in numbers), pictures, strict=True))
+        return labels, Task(torch.from_numpy(rows), np.arange(len(rows)), numbers, len(labels))
 
-    def save(self, folder: PathLike) -> None:
-        tasks = [
-            {"inputs": task.pool, "labels": torch.from_numpy(task.labels), "ways": task.ways}
-            for task in self.tasks
-        ]
-        content = pack({"state": self.state, "tasks": tasks, "pretrained": self.pretrained})
-        card = self.card.model_copy(update={"sha256": hashlib.sha256(content).hexdigest()})
-        files = {"model.safetensors": content, "MLmodel": MLMODEL.encode()}
-        if self.source is not None:
-            files["learner.py"] = self.source.encode()
-        for name, written in (
-            files | {"model.json": card.model_dump_json(indent=1).encode()}
-        ).items():
-            write_atomically(Path(folder).expanduser() / name, written)
+    def save(self, folder: PathLike, with_images: bool = False) -> None:
+        """Without images a model can be shared, and only its sweep's owner can teach it more."""
+        self.write(Path(folder).expanduser(), with_images, exported=False)
+
+    def write(self, folder: Path, with_images: bool, exported: bool) -> None:
+        state, tasks, names, place = self.state, self.tasks, list(self.card.replay), None
+        if any(isinstance(task, Withheld) for task in tasks):
+            if with_images:
+                raise replay_images.images_missing()
+            place = self.card.replay_folder
+        elif with_images or not any(map(len, tasks)):
+            names = []
+        else:
+            private = self.replay_folder or default_cache() / REPLAY
+            names = [replay_images.put(task, private) if len(task) else "" for task in tasks]
+            tasks, place = [packed(task, with_images=False) for task in tasks], str(private)
+        if not with_images and isinstance(learner := self.learner(), HasBuffer):
+            state = learner.for_sharing(state)
+        stored = list(map(replay_images.as_state, tasks))
+        content = pack({"state": state, "tasks": stored, "pretrained": self.pretrained})
+        changes = {"format": FORMAT, "exported": exported, "replay": names}
+        card = self.card.model_copy(update=changes | {"replay_folder": place or ""})
+        write_model(folder, card, content, self.source)
 
 
 def load(folder: PathLike, trust_code: bool = False) -> Model:
@@ -216,29 +261,21 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
             )
         source = (path / "learner.py").read_text("utf-8")
     parts = unpack(content, "cpu")
-    tasks = [
-        Task(each["inputs"], np.arange(len(each["labels"])), each["labels"].numpy(), each["ways"])
-        for each in parts["tasks"]
-    ]
-    return Model(card, parts["state"], tasks, parts["pretrained"], source)
+    tasks, place = list(map(replay_images.from_state, parts["tasks"])), None
+    if card.replay:
+        near = [each / REPLAY for each in path.resolve().parents]  # its sweep may have moved
+        names = list(filter(None, card.replay))
+        place, found = replay_images.find(names, [*near, Path(card.replay_folder)]) or (None, {})
+        for n, name in enumerate(card.replay):
+            if name:
+                tasks[n] = found.get(name) or Withheld(**vars(tasks[n]))
+    return Model(card, parts["state"], tasks, parts["pretrained"], source, place)
 
 
 def packed(task: Task, with_images: bool) -> Task:
     """A task that owns its images, rather than pointing into a data set."""
     kept = task.first(BUFFERED_IMAGES if with_images else 0)
     return Task(task.pool[kept.rows], np.arange(len(kept)), kept.labels, task.ways)
-
-
-def balanced(task: Task) -> Batch:
-    """Every class repeated to the size of the largest, or a gradient step would favour that one."""
-    counts = np.bincount(task.labels)
-    room = MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways)
-    if room == 0:
-        raise DataError(f"{task.ways:,} classes are more than this model can adapt to at once.")
-    if counts.max() > room:
-        warnings.warn(f"Only the first {room} support images of each class are used.", stacklevel=3)
-    turns = np.arange(min(counts.max(), room))
-    return task.take(((counts.cumsum() - counts)[:, None] + turns % counts[:, None]).ravel())
 
 
 def image_files(paths: Iterable[PathLike]) -> Iterator[Path]:

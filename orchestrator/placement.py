@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 
 from metatrail.orchestrator import joining, runtime
@@ -24,6 +24,9 @@ class Machines:
         where = f"this machine, {self.workers} at a time" if self.embedded else "the cluster"
         each = f"{self.share:g} of a GPU" if self.share else "one CPU and no GPU"
         return f"Trials run on {where}, each with {each}."
+
+    def at_most(self, workers: int | None) -> "Machines":
+        return replace(self, workers=min(filter(None, (self.workers, workers)), default=None))
 
     def warm_up(self, trials: int) -> None:
         """Idle workers load their libraries while the driver loads Tune."""

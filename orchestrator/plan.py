@@ -169,6 +169,8 @@ class Plan:
     def __init__(self, config: Config, surveys: dict[str, Survey], ledger: Ledger) -> None:
         self.ledger, self.studies = ledger, list[StudyPlan]()
         self.on_changed: Callable[[], None] = lambda: None
+        self.on_shown: Callable[[], None] = lambda: ledger.store.save_sweep(self.sweep)
+        self.shown, ledger.on_starting = False, self.show
         tracking_uri = config.running.tracking_uri
         self.sweep = Sweep(
             name=config.name,
@@ -202,6 +204,8 @@ class Plan:
             name=experiment.name,
             kind=experiment.kind,
             notes=[note for note in notes if note],
+            data=survey.origin,
+            fingerprint=survey.fingerprint,
             stage=stage.spec.id if stage else None,
             studies=[plan.study for plan in plans.values()],
         )
@@ -213,9 +217,16 @@ class Plan:
         self.ledger.allow(spec.id, spec.steps)
         return stage
 
+    def show(self) -> None:
+        """From now on this is the folder's sweep. It is so at the latest when a trial starts."""
+        if not self.shown:
+            self.on_shown()
+            self.shown = True
+            self.on_changed()
+
     def advance(self) -> None:
         changes = [plan.advance() for plan in self.studies]
-        if any(changes):
+        if any(changes) and self.shown:
             self.ledger.store.save_sweep(self.sweep)
             self.on_changed()
 

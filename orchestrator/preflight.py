@@ -5,14 +5,16 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
+from metatrail.datasets.files import is_our_own
 from metatrail.orchestrator import joining
 from metatrail.orchestrator.config import Config, ExperimentConfig
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.placement import local_gpu_share
 from metatrail.orchestrator.plan import first_spec
-from metatrail.orchestrator.provenance import code_hash
+from metatrail.orchestrator.provenance import trial_code
 from metatrail.orchestrator.records import Trial
 from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.tracking_uri import check_uri
 
 WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
 
@@ -27,6 +29,21 @@ def check_folder(store: Store) -> None:
                     f"{store.place} is no sweep, and its {name} would be written over. "
                     "Choose another out=."
                 )
+
+
+def check_places(config: Config, store: Store) -> None:
+    check_folder(store)
+    check_uri(config.running.tracking_uri)
+    # Listings pass over a sweep's folder, so it must not be one that holds the user's images.
+    images, out = config.running.images, store.folder
+    root = Path(images).expanduser().resolve() if images else None
+    if root and out.is_relative_to(root) and out.is_dir():
+        foreign = any(out.iterdir()) and not is_our_own(out)
+        if out == root or foreign:
+            raise Refusal(
+                f"out={store.place} is a part of images={images}. Choose a new folder, such as "
+                f"out={root / 'runs' / config.name}."
+            )
 
 
 def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
@@ -48,6 +65,7 @@ def survey_data(config: Config) -> dict[str, Survey]:
     surveys = {}
     for each in with_stages(config):
         found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+        found = found.shortened(each.most_tasks) if each.most_tasks else found
         side = min(found.input_shape[:-1], default=None)
         allowed = side and side.bit_length() - 1 + each.network.unpooled
         if allowed is not None and each.network.depth > allowed:
@@ -94,10 +112,10 @@ def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
                 )
 
 
-def settle_code_changes(config: Config, store: Store) -> None:
-    """Stop, unless told what to do with stored trials whose learner or engine has changed."""
+def settle_code_changes(config: Config, store: Store) -> list[Trial]:
+    """Stop, unless told what to do with trials whose code has changed. Lists those to redo."""
     learners = {
-        (experiment.name, learner.spec.name): code_hash(learner.spec.target, learner.source)
+        (experiment.name, learner.spec.name): trial_code(learner.spec.target, learner.source)
         for experiment in with_stages(config)
         for learner in experiment.learners
     }
@@ -118,5 +136,4 @@ def settle_code_changes(config: Config, store: Store) -> None:
         if choice == "keep":
             trial.kept_under.append(code)
             store.save_trial(trial)
-        else:
-            store.set_aside(trial)
+    return [trial for trial, _ in stale] if choice == "redo" else []

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task
-from metatrail.algorithms.gradients import meter
+from metatrail.algorithms.episodic.running import has_one_body
+from metatrail.algorithms.metering import meter
 from metatrail.algorithms.networks import Network, per_task
 from metatrail.datasets.episodes import largest_alphabet, sampler
 from metatrail.datasets.records import Data
@@ -40,12 +41,13 @@ class Stepped(NamedTuple):
 
 
 @contextmanager
-def counted(progress: Progress, device: str) -> Iterator[None]:
+def counted(progress: Progress, spec: TrialSpec, device: str) -> Iterator[None]:
     """Add the time and gradients of the enclosed work to the learner's cost."""
     # A core's own time, so that a learner is not charged for whatever else the machine did.
     clock = time.thread_time if device == "cpu" else time.perf_counter
     started, gradients = clock(), meter.gradients
-    yield
+    with meter.watch() if spec.learner.is_users_own else nullcontext():
+        yield
     progress.seconds += clock() - started
     progress.gradients += meter.gradients - gradients
 
@@ -63,7 +65,7 @@ class OnlineProtocol:
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         current, seen = self.stream[progress.step], self.tasks[: progress.step + 1]
-        with counted(progress, self.network.device):
+        with counted(progress, self.spec, self.network.device):
             learned, metrics = self.learner.learn(state, seen, key / "learn")
             reached = self.accuracy(self.learner, learned, current.train, current.held_out, key)
         name = f"{self.split}_accuracy"
@@ -125,7 +127,7 @@ class FewShotProtocol:
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         at_point = progress.step + 1 in self.points
-        with counted(progress, self.network.device):
+        with counted(progress, self.spec, self.network.device):
             learner = self.annealed(progress.step)
             state, metrics = learner.learn(state, self.lesson(key), key / "learn")
             if at_point:  # reading waits for a GPU, so that its queued work is counted too
@@ -211,12 +213,11 @@ class FewShotProtocol:
     @torch.no_grad()
     def embedding(self, state: State) -> Embedding | None:
         """Unadapted features of test classes, for a learner whose state is one set of weights."""
-        weights = state.get("weights") if isinstance(state, dict) else None
-        if self.spec.data.regression or not weights or "0.weight" not in weights:
+        if self.spec.data.regression or not has_one_body(state):
             return None
         ways = min(EMBEDDED_WAYS, max(shape.ways for shape in self.shapes))
         images = self.sampler.gallery(Key((self.spec.seed, "gallery")), ways, EMBEDDED_SHOTS)
-        features = self.network.features(per_task(weights, 1), images.inputs)[0]
+        features = self.network.features(per_task(state["weights"], 1), images.inputs)[0]
         left, sizes, _ = torch.linalg.svd(features - features.mean(0), full_matrices=False)
         points = (left * sizes)[:, :EMBEDDED_COMPONENTS].double().round(decimals=3)
         return Embedding(points=points.tolist(), labels=images.targets[0].argmax(-1).tolist())

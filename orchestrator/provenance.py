@@ -1,36 +1,41 @@
 """The code behind a result: its hash, and the copy that workers run. Versions are never mixed."""
 
-import ast
 import hashlib
 import shutil
+import site
+import sys
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-PACKAGES = ("algorithms", "configs", "datasets", "orchestrator")
-LOOP = "metatrail.orchestrator.trial"
-# Only these can change a number. A data set's fingerprint covers the way that it is decoded.
-FOLLOWED = (
-    "metatrail.algorithms.",
-    "metatrail.datasets.episodes",
-    "metatrail.datasets.streams",
-    "metatrail.datasets.sources.regression",
-    "metatrail.orchestrator.assembly",
-    "metatrail.orchestrator.protocols",
-    "metatrail.orchestrator.scoring",
-)
+from metatrail.datasets.source_hash import PACKAGES, Source, digest, source_hash
+
+WORKER = "metatrail.orchestrator.worker"  # through its imports: the trial loop and the decoding
 
 
+@cache
 def code_hash(target: str, source: str | None = None) -> str:
-    """Of the trial loop, the learner and what they import. Comments and layout do not count."""
+    """Of all that a worker runs of Metatrail for this learner, and of a user's learner file."""
     own, imported = digest(source) if source else ("", [target.rpartition(".")[0]])
-    found, waiting = {"": own}, [LOOP, *imported]
-    while waiting:
-        module = waiting.pop()
-        if module not in found and (text := source_of(module)) is not None:
-            found[module], imported = digest(text)
-            waiting += imported
-    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:12]
+    return hashlib.sha256((own + source_hash([WORKER, *imported])).encode()).hexdigest()[:12]
+
+
+def trial_code(target: str, source: str | None = None) -> str:
+    """`code_hash`, then that of any modules of the user's own which the learner file imports."""
+    helpers = source_hash(digest(source)[1], helper_source) if source else ""
+    return code_hash(target, source) + helpers
+
+
+def helper_source(module: str) -> Source | None:
+    """A loaded module that is neither Metatrail nor a library, such as an editable install."""
+    loaded = sys.modules.get(module)
+    path = Path(getattr(loaded, "__file__", None) or "")
+    top = module.partition(".")[0]
+    if path.suffix != ".py" or top == "metatrail" or top in sys.stdlib_module_names:
+        return None
+    if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
+        return None
+    return path.read_text("utf-8-sig"), getattr(loaded, "__package__", "")
 
 
 def copy_code(folder: Path) -> Path:
@@ -43,31 +48,3 @@ def copy_code(folder: Path) -> Path:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(path, target)
     return folder / "metatrail"
-
-
-@cache
-def source_of(module: str) -> str | None:
-    _, package, *inner = module.split(".")
-    path = files(f"metatrail.{package}").joinpath("/".join(inner) + ".py")
-    return path.read_text("utf-8") if path.is_file() else None
-
-
-@cache
-def digest(source: str) -> tuple[str, list[str]]:
-    """A file's hash, and the followed modules that it may import."""
-    tree, imported = ast.parse(source), []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            imported += [f"{node.module}", *(f"{node.module}.{name.name}" for name in node.names)]
-        elif isinstance(node, ast.Import):
-            imported += [name.name for name in node.names]
-        elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = [line for line in node.body if not is_docstring(line)]
-    text = ast.unparse(tree).encode()
-    return hashlib.sha256(text).hexdigest(), [
-        name for name in imported if name.startswith(FOLLOWED)
-    ]
-
-
-def is_docstring(line: ast.stmt) -> bool:
-    return isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)

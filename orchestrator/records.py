@@ -1,6 +1,7 @@
 """The stored format: what a trial is asked to do, what it has done, and how a sweep is made up.
 
-A change here that old files do not satisfy needs a new `FORMAT` and a migration.
+A new field needs a default and a new `FORMAT`, which an older release then declines to read.
+A change that old files do not satisfy needs a migration too.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from metatrail.datasets.specs import DataSpec, Kind
 
-FORMAT = 1
+FORMAT = 2
 FEW_SHOT_POINTS = 8
 
 Value = bool | int | float | str
@@ -77,6 +78,10 @@ class LearnerSpec(Record):
     annealed: list[str] = []  # rates that follow the schedule
     test_grid: list[Options] = []  # ways to adapt at test time, chosen on validation classes
     variants: dict[str, Options] = {}  # departures that final runs also score
+
+    @property
+    def is_users_own(self) -> bool:
+        return ":" in self.target
 
 
 class TrialSpec(Record):
@@ -202,6 +207,8 @@ class Experiment(Record):
     name: str
     kind: Kind
     notes: list[str]  # shown wherever its numbers are: stand-in data, a short budget, a backbone
+    data: str = ""  # the name of the user's folder, or else of the source
+    fingerprint: str = ""
     stage: str | None = None
     studies: list[Study]
 
@@ -216,6 +223,15 @@ class Sweep(Record):
     tracking_uri: str | None = None  # without credentials; None is mlflow.db in the folder
     experiments: list[Experiment]
 
+    @property
+    def studies(self) -> list[Study]:
+        return [study for experiment in self.experiments for study in experiment.studies]
+
+    @property
+    def trial_ids(self) -> list[str]:
+        stages = [experiment.stage for experiment in self.experiments if experiment.stage]
+        return stages + [each for study in self.studies for each in (*study.search, *study.finals)]
+
 
 class ModelCard(Record):
     """`model.json`: with `model.safetensors`, all that an exported model needs."""
@@ -226,7 +242,12 @@ class ModelCard(Record):
     spec: TrialSpec
     preprocessing: dict[str, Any]
     notes: list[str]
-    replays: bool  # the model carries some training images of each task
+    data: str = ""  # what it was trained on, by name; `spec.data.fingerprint` identifies that
+    exported: bool = False  # written by its sweep, and not by `Model.save`
+    replays: bool  # its learner trains on earlier tasks' images when it learns another
+    # By task: the file of those images, or nothing. They lie apart from the model.
+    replay: list[Annotated[str, Field(pattern=r"^([0-9a-f]+\.safetensors)?$")]] = []
+    replay_folder: str = ""  # where those files were put
     labels: list[str]  # the stream's label set, if all its tasks share one
     adaptations: dict[str, Options]  # by shape: the test steps that did best on validation classes
     sha256: str = ""  # of model.safetensors

@@ -12,6 +12,7 @@ names it, so a kill at any moment leaves a consistent store.
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from metatrail.datasets.cache import default_cache, mark
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.records import FORMAT, Checkpoint, Sweep, Trial
 
@@ -33,18 +35,22 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+def write_together(files: dict[Path, bytes]) -> None:
+    """Each file whole or not at all, and none before all are safely on the disk."""
+    drafts = {path: path.with_name(f".{path.name}.partial") for path in files}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with drafts[path].open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, draft in drafts.items():
+            draft.replace(path)
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
         raise SweepError(
             f"Could not write {path}: {error.strerror}.\n"
             "What was stored is intact. Mend the cause and run the same command again."
@@ -60,8 +66,7 @@ def working_copy(uri: str) -> Path:
         )
     server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     name = hashlib.sha256(f"{server} {uri}".encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return cache.resolve() / "metatrail" / "s3" / name
+    return default_cache() / "s3" / name
 
 
 class Store:
@@ -82,7 +87,7 @@ class Store:
 
     def write(self, name: str, content: bytes) -> None:
         """Any file of the sweep, such as `summary.csv`."""
-        write_atomically(self.folder / name, content)
+        write_together({self.folder / name: content})
         if self.bucket:
             self.bucket.push(name)
 
@@ -90,6 +95,23 @@ class Store:
         """Take in files that were written straight into `self.folder`, such as a model."""
         if self.bucket:
             self.bucket.push_missing(folder)
+
+    def move(self, name: str, target: str) -> None:
+        if self.bucket:
+            self.bucket.move(name, target)
+        (self.folder / target).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).rename(self.folder / target)
+
+    def remove(self, name: str) -> None:
+        """A file, or a folder with all in it."""
+        path = self.folder / name
+        if self.bucket:
+            for each in (each for each in (path, *path.rglob("*")) if each.is_file()):
+                self.bucket.delete(each.relative_to(self.folder).as_posix())
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
 
     @property
     def _lock(self) -> FileLock:
@@ -100,7 +122,7 @@ class Store:
         """Be the only writer of the folder. The system drops the lock when its holder dies."""
         lock = self._lock
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            mark(self.folder)
             lock.acquire(blocking=True, timeout=0.5)  # `is_locked` holds it for an instant
         except Timeout:
             raise Refusal(
@@ -108,7 +130,11 @@ class Store:
                 "Wait for it, watch it with `metatrail status`, or choose another out=."
             ) from None
         except OSError as error:
-            raise Refusal(f"Cannot write to {self.folder}: {error.strerror}.") from None
+            remedy = "Set XDG_CACHE_HOME to" if self.bucket else "Put the sweep (out=) in"
+            raise Refusal(
+                f"Cannot write to {self.folder}: {error.strerror}.\n"
+                f"{remedy} a folder that you can write to."
+            ) from None
         try:
             yield
         finally:
@@ -210,8 +236,4 @@ class Store:
         return content if hashlib.sha256(content).hexdigest() == sha256 else None
 
     def set_aside(self, trial: Trial) -> None:
-        old, new = f"trials/{trial.id}", f"replaced/{trial.id}-{trial.created_ms}"
-        if self.bucket:
-            self.bucket.move(old, new)
-        (self.folder / "replaced").mkdir(exist_ok=True)
-        (self.folder / old).rename(self.folder / new)
+        self.move(f"trials/{trial.id}", f"replaced/{trial.id}-{trial.created_ms}")

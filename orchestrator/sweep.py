@@ -1,99 +1,128 @@
 """One run of a sweep, from a checked config to its summary, report and MLflow runs."""
 
-import hashlib
 import shlex
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
 
 from rich.console import Console
 from rich.text import Text
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
-from metatrail.orchestrator import preflight
+from metatrail.orchestrator import capacity, preflight
 from metatrail.orchestrator.config import Config
 from metatrail.orchestrator.display import Display
-from metatrail.orchestrator.ledger import Entry, Ledger
-from metatrail.orchestrator.placement import machines
-from metatrail.orchestrator.plan import Plan
-from metatrail.orchestrator.records import ModelCard
+from metatrail.orchestrator.earlier import Handover
+from metatrail.orchestrator.ledger import Ledger
+from metatrail.orchestrator.model_files import REPLAY, is_export_of, read_card
+from metatrail.orchestrator.placement import Machines, machines
+from metatrail.orchestrator.plan import Plan, StudyPlan
 from metatrail.orchestrator.store import Store
 from metatrail.orchestrator.views.report import write_report
 from metatrail.orchestrator.views.summary import print_results, write_summary
 from metatrail.orchestrator.views.tracking import Tracker
 
+StartRay = Callable[[], Machines]
+"""Starts Ray when it is first called. A finished sweep never calls it."""
+
 
 def run_sweep(config: Config, console: Console) -> bool:
     """Start or resume. True if every learner ended with a result."""
+
+    def say(*lines: str) -> None:
+        for line in filter(None, lines):
+            console.print(Text(line), soft_wrap=True)
+
     store = Store(config.out)
-    preflight.check_folder(store)
+    preflight.check_places(config, store)
     surveys = preflight.survey_data(config)
     if not store.has_sweep() or config.overrides != store.sweep().overrides:
         # A command that was accepted before is spared the import of PyTorch.
         preflight.check_machine(config, surveys)
-    with store.driven():
+    with store.driven(), ExitStack() as ray:
+        start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         preflight.check_folder(store)  # it may have changed before the lock was ours
-        preflight.settle_code_changes(config, store)
+        handover = Handover(store)
+        redone = preflight.settle_code_changes(config, store)
+        surveys = {name: screened(each, config, start_ray, say) for name, each in surveys.items()}
+        for trial in redone:
+            handover.archive_results()
+            store.set_aside(trial)
         plan = Plan(config, surveys, Ledger(store, config.running))
         plan.advance()
-        store.save_sweep(plan.sweep)
-        with Tracker(store, config.running.tracking_uri) as tracker:
+        say(*handover.notice(plan.sweep))
+        if plan.sweep.tracking_uri:
+            say(f"MLflow's runs go to {plan.sweep.tracking_uri}.")
+        with Tracker(store, config.running.tracking_uri, waiting=True) as tracker:
             plan.ledger.on_saved, plan.on_changed = tracker.notify, tracker.notify_sweep
+            plan.on_shown = partial(handover.show, plan.sweep)
+            # Earlier results keep their place until a trial starts, so a false start costs nothing.
+            if plan.finished or not handover.displaces_results(plan.sweep):
+                plan.show()
             try:
                 if not plan.finished:
-                    train(config, plan, surveys, console)
+                    train(config, plan, surveys, start_ray, console)
             finally:
                 plan.ledger.pause_all()
                 write_summary(store)
-            export_models(config, plan, surveys)
+            say(*handover.clear_models(plan.sweep))
+            for study in plan.studies:
+                if not study.study.problem:
+                    export(study, surveys[study.experiment.name], config, start_ray)
+            ray.close()
             write_report(store)
     print_results(store, console)
-    closing = [tracker.problem] if tracker.problem else []
+    say(tracker.problem)
     if left_out := len(set(store.trial_ids()) - set(plan.ledger.entries)):
-        closing.append(
-            f"{left_out} stored trials ran with other settings or data, and are left out."
-        )
-    closing.append(f"Report: {store.folder / 'report.html'}")
-    closing.append(f"Browse: metatrail ui {shlex.quote(config.out)}")
-    console.print(Text("\n".join(closing)), soft_wrap=True)
+        say(f"{left_out} stored trials ran with other settings or data, and are left out.")
+    say(
+        f"Report: {store.folder / 'report.html'}", f"Browse: metatrail ui {shlex.quote(config.out)}"
+    )
     return not any(study.study.problem for study in plan.studies)
 
 
-def train(config: Config, plan: Plan, surveys: dict[str, Survey], console: Console) -> None:
+def screened(
+    survey: Survey, config: Config, start_ray: StartRay, say: Callable[..., None]
+) -> Survey:
+    """Sharding comes first, since it leaves the thumbnails by which near-copies are found."""
+    shard, cache = survey.shard, config.cache
+    unseen = survey.unscreened and shard and shard.cached_thumbnails(cache) is None
+    if unseen and shard and catalog.needs_ray(survey, cache):
+        capacity.check_data(config, [survey])
+        say(f"Decoding {len(shard.jobs):,} images of {survey.origin}.")
+        start_ray()
+        shard.load(cache)
+    return catalog.screened(survey, cache)
+
+
+def train(
+    config: Config, plan: Plan, surveys: dict[str, Survey], start_ray: StartRay, console: Console
+) -> None:
     preflight.check_learners(config, surveys)
+    fitting = capacity.trials_that_fit(config, surveys)
     with Display(plan, console) as display:
         display.say(f"Sweep {config.name} in {plan.ledger.store.place}; Ctrl-C pauses it.")
-        with machines(config.running) as found:
-            display.say(found.description)
-            data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
-            found.warm_up(plan.ledger.count_waiting())
-            from metatrail.orchestrator.scheduling import run_plan
+        found = start_ray().at_most(fitting)
+        display.say(found.description)
+        data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
+        found.warm_up(plan.ledger.count_waiting())
+        from metatrail.orchestrator.scheduling import run_plan
 
-            run_plan(plan, data, found.share, found.workers, display.tick)
-
-
-def export_models(config: Config, plan: Plan, surveys: dict[str, Survey]) -> None:
-    for study in plan.studies:
-        if study.study.problem:
-            continue
-        store, name = plan.ledger.store, f"models/{study.study.learner}"
-        if not holds_model(store.folder / name, study.finals[0]):
-            from metatrail.orchestrator.export import exported
-
-            survey = surveys[study.experiment.name]
-            needs_ray = catalog.needs_ray(survey, config.cache)
-            with machines(config.running) if needs_ray else nullcontext():
-                data = catalog.load(survey, config.cache)
-            exported(study, study.finals[0], survey, data).save(store.folder / name)
-        store.adopt(name)
+        run_plan(plan, data, found.share, found.workers, display.tick)
 
 
-def holds_model(folder: Path, entry: Entry) -> bool:
-    """Whether the folder has this very run's model, whole."""
-    try:
-        card = ModelCard.model_validate_json((folder / "model.json").read_bytes())
-        digest = hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
-    except (OSError, ValueError):
-        return False
-    made_ms = entry.trial.created_ms if entry.trial else None
-    return (card.trial, card.created_ms, card.sha256) == (entry.spec.id, made_ms, digest)
+def export(study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay) -> None:
+    store, name = study.ledger.store, f"models/{study.study.learner}"
+    card = read_card(store.folder / name)
+    replayed = [store.folder / REPLAY / file for file in card.replay if file] if card else []
+    whole = is_export_of(store.folder / name, study.finals[0].trial)
+    if not (whole and all(path.is_file() for path in replayed)):
+        from metatrail.orchestrator.export import exported
+
+        if catalog.needs_ray(survey, config.cache):
+            start_ray()
+        model = exported(study, study.finals[0], survey, catalog.load(survey, config.cache))
+        model.write(store.folder / name, with_images=False, exported=True)
+    store.adopt(REPLAY)
+    store.adopt(name)

@@ -19,7 +19,7 @@ def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     keep_freed_memory()
     node = socket.gethostname()
     try:
-        if job.code != (found := code_hash(job.spec.learner.target, job.source)):
+        if not job.code.startswith(found := code_hash(job.spec.learner.target, job.source)):
             raise RuntimeError(f"{node} has the code {found}, and the driver {job.code}")
         device = torch.cuda.get_device_name() if use_gpu else "cpu"
         for update in run_trial(job, data, "cuda" if use_gpu else "cpu"):

@@ -15,6 +15,15 @@ def embedded_ray():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_surroundings(tmp_path_factory):
+    """Tests neither fill the user's cache nor report to the user's tracking server."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        yield
+
+
 @pytest.fixture
 def float64():
     torch.set_default_dtype(torch.float64)

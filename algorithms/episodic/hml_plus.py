@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
-from metatrail.algorithms.cosine import class_logits, directions
+from metatrail.algorithms.cosine import class_logits, directions, nearest_mean
 from metatrail.algorithms.episodic.running import body_for, tracked
 from metatrail.algorithms.gradients import descend, trainable
 from metatrail.algorithms.networks import Network
@@ -52,11 +52,6 @@ class HMLPlus:
         return -((logits.log_softmax(-1) * alike).sum(-1) / alike.sum(-1)).mean(1)
 
     def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
-        """The class whose support images point, on average, most nearly the same way."""
         embed = self.network.embedder(body_for(state, len(support.inputs)), support.inputs)
-        known = embed(support.inputs)
-        centre = known.mean(1, keepdim=True)
-        classes = support.targets.mT @ directions(known)
-        return lambda inputs: class_logits(
-            directions(embed(inputs), centre), classes, self.contrast
-        )
+        classify = nearest_mean(embed(support.inputs), support.targets, self.contrast)
+        return lambda inputs: classify(embed(inputs))

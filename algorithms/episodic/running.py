@@ -25,3 +25,8 @@ def tracked(network: Network, before: State, after: Trainable, episodes: Episode
 def body_for(state: State, tasks: int) -> Weights:
     """The blocks with any statistics, which `Network.embedder` then uses."""
     return per_task(without(state["weights"], "classes") | state.get("statistics", {}), tasks)
+
+
+def has_one_body(state: State) -> bool:
+    """True of every few-shot learner here. A user's own may keep its state in any form."""
+    return isinstance(state, dict) and "0.weight" in state.get("weights", {})

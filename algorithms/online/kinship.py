@@ -21,6 +21,7 @@ NOISE = 1e-4  # a variance below which pixels show rounding, not texture
 FEWEST = 6  # tasks in a group that is cut; fewer can form clusters by chance
 MOST_CLUSTERS = 8  # that are looked for within a group
 LOYALTY = 0.7  # share of the separation at which a split stays, so that it does not flicker
+SKETCH = 128  # numbers
 
 Distances = NDArray[np.float64]
 
@@ -50,7 +51,19 @@ def texture(images: Tensor) -> Tensor:
     return logarithm.flatten().to(images)
 
 
+def sketch(signature: Tensor) -> Tensor:
+    """A count sketch: it keeps distances to within about 6%, and loses the mean images."""
+    if len(signature) <= SKETCH:
+        return signature
+    random = Key(("sketch",)).generator()
+    places = torch.from_numpy(random.integers(SKETCH, size=len(signature)))
+    signs = torch.from_numpy(random.choice([-1, 1], len(signature)))
+    return signature.new_zeros(SKETCH).index_add(0, places, signature * signs)
+
+
 def distances(signatures: list[Tensor]) -> Distances:
+    if len(signatures[0]) != len(signatures[-1]):  # an exported model meets a new task
+        signatures = list(map(sketch, signatures))
     pairs = functional.pdist(torch.stack(signatures).cpu().double())
     return np.asarray(squareform(pairs.numpy()))
 

@@ -92,7 +92,8 @@ class OSMLPlus:
         known = classes[nearest] if self.setup.shared_head else None
         for n, (place, (old, new)) in enumerate(zip(places, moves, strict=True)):
             groups[place] = new
-            if classes[n] is None or parents[new] != old:  # it has none that suit these blocks
+            outdated = parents[new] != old and len(tasks[place])  # a shared model has no images
+            if classes[n] is None or outdated:
                 classes[n] = self.imprint(bodies[new], tasks[place], known, key / n)
         return {**state, "bodies": bodies, "groups": groups, "classes": classes}
 
@@ -197,3 +198,8 @@ class OSMLPlus:
 
     def buffered(self, state: State) -> list[int]:
         return list(state["places"])
+
+    def for_sharing(self, state: State) -> State:
+        if not (self.setup.shared_head and self.setup.network.convolutional):
+            return state
+        return {**state, "signatures": list(map(kinship.sketch, state["signatures"]))}

@@ -5,7 +5,7 @@ budget:
     search: {trials: 2}
     seeds: 1
     network: {width: 8}
-    data: {tasks: 4}
+    most_tasks: 4
     training: {finetune_steps: 5, batch_size: 10, finetune_batch_size: 10}
     learner:
       all: {meta_steps: 2, search_steps: 2, margin: 0.0, inner_steps: 1, hidden: 8}

@@ -10,13 +10,13 @@ from pathlib import Path
 from metatrail.datasets.files import Files, Name, is_archive, list_files, some
 from metatrail.datasets.fitting import WAYS
 from metatrail.datasets.identity import identified
-from metatrail.datasets.images import is_image
+from metatrail.datasets.images import holds_image
 from metatrail.datasets.records import ImageClass, Listing, Picture, Request
 from metatrail.datasets.sources.entries import Entry
 from metatrail.datasets.sources.table import Table, is_table, read_table, table_entries
 from metatrail.datasets.sources.tree import LAYOUTS, read_tree
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.splits import split_classes, split_images
+from metatrail.datasets.splits import split_classes
 
 QUERIES = 5  # of a class, at most; more cost a CPU much and teach little
 
@@ -35,6 +35,15 @@ def folder(request: Request) -> Listing:
     if request.kind == "online":
         return _stream(request, entries, facts)
     return _episodes(request, entries, facts, from_table)
+
+
+def labelled(root: Path, cache: Path) -> dict[str, list[Picture]]:
+    """The images of each class, as episodes would read them, from all domains and splits."""
+    entries, _, from_table = _entries(root.expanduser().absolute(), cache)
+    if not from_table:
+        _refuse_repeated(entries, "or give one domain's folder")
+    classes = _classes(Entry(entry.picture, entry.label) for entry in entries)
+    return {each.name: list(each.train) for each in classes}
 
 
 def _stream(request: Request, entries: list[Entry], facts: list[str]) -> Listing:
@@ -56,18 +65,23 @@ def _stream(request: Request, entries: list[Entry], facts: list[str]) -> Listing
         facts.append(f"Tasks come in the order {some(tasks, 10)}.")
     if any(entry.part for entry in entries):
         facts.append("Your splits are kept. A class that lacks one gives it a fifth of its train.")
-    classes, copies = identified(classes, request.cache)
-    return Listing(list(map(split_images, classes)), ordered=bool(tasks), facts=facts + copies)
+    classes, copies = identified(classes, request.cache, own=True)
+    return Listing(classes, ordered=bool(tasks), own=True, facts=facts + copies)
 
 
-def _episodes(request: Request, entries: list[Entry], facts: list[str], merge: bool) -> Listing:
+def _refuse_repeated(entries: list[Entry], otherwise: str) -> None:
     domains = Counter(label for label, _ in {(entry.label, entry.domain) for entry in entries})
-    if not merge and (repeated := sorted(label for label in domains if domains[label] > 1)):
+    if repeated := sorted(label for label in domains if domains[label] > 1):
         raise DataError(
             f"{some(repeated)}: found in several domains, so either one class or several.\n"
             "Merge the domains' folders (one class), give the folders distinct names (several), "
-            "give images= one domain, or use experiment=folder_stream."
+            f"{otherwise}."
         )
+
+
+def _episodes(request: Request, entries: list[Entry], facts: list[str], merge: bool) -> Listing:
+    if not merge:
+        _refuse_repeated(entries, "give images= one domain, or use experiment=folder_stream")
     if any(entry.domain or entry.task for entry in entries):
         facts.append("Episodes draw their classes from all domains and tasks.")
     classes = _classes(entry._replace(domain="", task="") for entry in entries)
@@ -79,11 +93,11 @@ def _episodes(request: Request, entries: list[Entry], facts: list[str], merge: b
             )
         classes = [ImageClass(c.name, [*c.train, *c.validation, *c.test]) for c in classes]
         facts.append("Your splits share their classes, so they are merged and split by class.")
-    classes, copies = identified(classes, request.cache)
+    classes, copies = identified(classes, request.cache, own=True)
     classes = split_classes(classes, WAYS)
     facts.append(f"Validation classes: {some((c.name for c in classes if c.validation), 20)}.")
     facts.append(f"Test classes: {some((c.name for c in classes if c.test), 20)}.")
-    return Listing(classes, queries=QUERIES, facts=facts + copies)
+    return Listing(classes, queries=QUERIES, own=True, facts=facts + copies)
 
 
 def _classes(entries: Iterable[Entry]) -> Classes:
@@ -102,7 +116,7 @@ def _classes(entries: Iterable[Entry]) -> Classes:
 def _entries(root: Path, cache: Path) -> tuple[list[Entry], list[str], bool]:
     """The labelled images, what was made of the files, and whether a table gave the labels."""
     if not root.exists():
-        raise DataError(f"{root} does not exist. Give images= a folder, an archive or a table.")
+        raise DataError(f"{root} does not exist. Give a folder, an archive or a table.")
     if root.is_file() and is_table(root.name):
         if (table := read_table(Picture(str(root)))) is None:
             raise DataError(f"{root} needs a header with the columns path and label.")
@@ -112,7 +126,7 @@ def _entries(root: Path, cache: Path) -> tuple[list[Entry], list[str], bool]:
             f"{root} is no folder, zip, tar, CSV or Parquet file. Unpack it, or save it as one."
         )
     files, folders = list_files(root, cache)
-    images = {name: picture for name, picture in files.items() if is_image(name[-1])}
+    images = {name: picture for name, picture in files.items() if holds_image(name[-1], picture)}
     if not images:
         return _entries(_only_candidate(root, files), cache)
     tables = _label_tables(files)

@@ -32,7 +32,7 @@ def read_tree(root: Path, images: Files, folders: Sequence[Name]) -> tuple[list[
         choices = (root.joinpath(*example[: level + 1]) for level in naming[-3:-1])
         raise DataError(
             f"{'/'.join(example)} lies {len(naming)} folders deep, so its class is unclear.\n"
-            f"Give one part, such as images={' or images='.join(map(str, choices))}. {LAYOUTS}"
+            f"Give one part in its place, such as {' or '.join(map(str, choices))}. {LAYOUTS}"
         )
     if len(naming) == 2 and (splits := [n for n in levels[naming[0]] if n.lower() in PARTS]):
         raise DataError(
@@ -62,6 +62,6 @@ def _depth(root: Path, images: Files) -> int:
         usual = next("/".join(name) for name in images if len(name) - 1 == depth)
         raise DataError(
             f"Most images in {root} lie as deep as {usual}, but these do not: {some(strays)}.\n"
-            f"Move them into a class folder or away, or give images= a folder further in. {LAYOUTS}"
+            f"Move them into a class folder or away, or give a folder further in. {LAYOUTS}"
         )
     return depth

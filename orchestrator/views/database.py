@@ -1,19 +1,20 @@
 """The file `mlflow.db`: checking it, replacing it, and telling it where its folder now lies."""
 
 import os
+import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 
+from metatrail.datasets.cache import default_cache
 from metatrail.orchestrator.store import Store, now_ms
 
 FILE, ARTIFACTS = "mlflow.db", "artifacts"
 DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
 
-# Read on import: HOME points elsewhere while Ray starts, which is when a database is made.
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "metatrail")
+Migration = Callable[[Path], object]
 
 
 def sqlite_uri(path: Path) -> str:
@@ -22,21 +23,35 @@ def sqlite_uri(path: Path) -> str:
     return URL.create("sqlite", database=str(path)).render_as_string()
 
 
-def prepare(store: Store, version: str, migrate: Callable[[Path], object]) -> None:
+def prepare(store: Store, version: str, create: Migration, upgrade: Migration) -> None:
     """Replace a database that is missing, damaged or of another schema, whole or not at all.
 
-    The old one goes to `replaced/`. `migrate` makes an empty one for this `version` of MLflow.
+    The old one goes to `replaced/`. `create` makes an empty one for this `version` of MLflow.
     """
     path = store.folder / FILE
-    empty, schema = _empty_database(version, migrate)
-    if _schema_if_sound(path) == schema:
+    content, schema = _empty_database(version, create)
+    found = _schema_if_sound(path)
+    if found == schema:
         return
+    if found:
+        content = _upgraded(path, upgrade) or content
     if path.exists():
         (store.folder / "replaced").mkdir(exist_ok=True)
-        path.rename(store.folder / "replaced" / f"mlflow-{now_ms()}.db")
+        shutil.copyfile(path, store.folder / "replaced" / f"mlflow-{now_ms()}.db")
     for leftover in ("journal", "wal", "shm"):  # SQLite would play these into the new file
         path.with_name(f"{FILE}-{leftover}").unlink(missing_ok=True)
-    store.write(FILE, empty)
+    store.write(FILE, content)
+
+
+def _upgraded(path: Path, upgrade: Migration) -> bytes | None:
+    """An older MLflow's database, with the user's edits. A newer one's cannot be brought back."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copyfile(path, Path(folder, FILE)))
+        try:
+            upgrade(copy)
+        except Exception:  # Alembic's, SQLAlchemy's or any migration's own
+            return None
+        return copy.read_bytes()
 
 
 def _schema_if_sound(path: Path) -> str:
@@ -54,36 +69,37 @@ def _schema_if_sound(path: Path) -> str:
         raise
 
 
-def _empty_database(version: str, migrate: Callable[[Path], object]) -> tuple[bytes, str]:
+def _empty_database(version: str, create: Migration) -> tuple[bytes, str]:
     """MLflow's migrations take a second, so their result is kept for each of its versions."""
-    kept = CACHE / f"empty-mlflow-{version}.db"
+    kept = default_cache() / f"empty-mlflow-{version}.db"
     with suppress(OSError, sqlite3.Error):
         if schema := _schema_if_sound(kept):
             return kept.read_bytes(), schema
     with tempfile.TemporaryDirectory() as folder:
         made = Path(folder, FILE)
-        migrate(made)
+        create(made)
         content, schema = made.read_bytes(), _schema_if_sound(made)
     with suppress(OSError):  # without a cache, it only takes longer
-        CACHE.mkdir(parents=True, exist_ok=True)
+        kept.parent.mkdir(parents=True, exist_ok=True)
         partial = kept.with_suffix(f".{os.getpid()}")  # other sweeps may be doing the same
         partial.write_bytes(content)
         partial.replace(kept)
     return content, schema
 
 
-def relocate(path: Path, sweep_tag: str) -> None:
+def relocate(uri: str, experiment_id: str, folder: Path, own_database: bool) -> None:
     """MLflow stores absolute paths to artifacts, and has no call that changes them."""
-    root = (path.parent / ARTIFACTS).as_uri()
-    ours = """(experiment_id = 0
-        OR experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = :tag))"""
-    of_run = ":root || '/' || run_uuid || '/artifacts'"
-    with closing(sqlite3.connect(path)) as database, database:
-        for table, column, place in [
-            ("experiments", "artifact_location", ":root"),
+    from sqlalchemy import String, column, create_engine, literal, table
+
+    root = literal((folder / ARTIFACTS).as_uri(), String)
+    ours = column("experiment_id").in_([int(experiment_id), *([0] if own_database else [])])
+    of_run = root + "/" + column("run_uuid", String) + "/artifacts"
+    engine = create_engine(uri)
+    with engine.begin() as database:
+        for name, field, place in [
+            ("experiments", "artifact_location", root),
             ("runs", "artifact_uri", of_run),
         ]:
-            database.execute(
-                f"UPDATE {table} SET {column} = {place} WHERE {ours} AND {column} != {place}",
-                {"root": root, "tag": sweep_tag},
-            )
+            stale = table(name, column(field)).update().where(ours, column(field) != place)
+            database.execute(stale.values({field: place}))
+    engine.dispose()

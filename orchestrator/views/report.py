@@ -14,6 +14,7 @@ from metatrail.orchestrator.views.cells import Table
 from metatrail.orchestrator.views.charts import Chart
 from metatrail.orchestrator.views.graph import graph_svg
 from metatrail.orchestrator.views.markup import render
+from metatrail.orchestrator.views.side_by_side import side_by_side
 
 PAGE = "report.html"
 TABLE_LINK = re.compile(r'<a href="(tables/[\w-]+\.(?:csv|tex))">')
@@ -37,37 +38,41 @@ class Chapter:
     sections: list[Section]
 
 
-def write_report(store: Store, others: Sequence[Store] = ()) -> None:
-    """`others` are sweeps with another `samples=`. Does nothing if the page is up to date."""
+def report_files(store: Store) -> list[str]:
+    """The page, if there is one, and its tables. Other files in `tables/` are the user's."""
     path = store.folder / PAGE
-    old_page = path.read_text("utf-8", "replace") if path.is_file() else ""
-    old_files = {*TABLE_LINK.findall(old_page)}
-    digest = _digest([store, *others])
-    if digest in old_page and all((store.folder / name).is_file() for name in old_files):
+    return [PAGE, *TABLE_LINK.findall(path.read_text("utf-8", "replace"))] if path.is_file() else []
+
+
+def write_report(store: Store, others: Sequence[Store] = ()) -> None:
+    """`others` are sweeps to set beside it. Does nothing if the page is up to date."""
+    old_files, digest = report_files(store), _digest([store, *others])
+    whole = old_files and all((store.folder / name).is_file() for name in old_files)
+    if whole and digest.encode() in (store.folder / PAGE).read_bytes():
         return
 
-    elsewhere = [comparison for other in others for comparison in comparisons(other)]
-    chapters = [_chapter(store, comparison, elsewhere) for comparison in comparisons(store)]
-    files: dict[str, bytes] = {}
+    chapters = [_chapter(store, comparison) for comparison in comparisons(store)]
+    beside = side_by_side([store, *others]) if others else []
+    named = [("sweeps", table, list[str]()) for table in beside]
     for chapter in chapters:
-        for table in (table for section in chapter.sections for table in section.tables):
-            stem, notes = f"tables/{chapter.slug}-{table.name}", chapter.comparison.notes
-            files |= {f"{stem}.csv": table.csv(notes), f"{stem}.tex": table.latex(notes)}
+        own = (table for section in chapter.sections for table in section.tables)
+        named += [(chapter.slug, table, chapter.comparison.notes) for table in own]
+    files: dict[str, bytes] = {}
+    for slug, table, notes in named:
+        stem = f"tables/{slug}-{table.name}"
+        files |= {f"{stem}.csv": table.csv(notes), f"{stem}.tex": table.latex(notes)}
     for name, content in files.items():
         store.write(name, content)
-    for name in old_files - {*files}:
-        (store.folder / name).unlink(missing_ok=True)
-    page = render("report.html", sweep=store.sweep(), chapters=chapters, digest=digest)
-    store.write(PAGE, page.encode())
+    for name in {*old_files} - {PAGE, *files}:
+        store.remove(name)
+    values = {"sweep": store.sweep(), "chapters": chapters, "beside": beside, "digest": digest}
+    store.write(PAGE, render("report.html", **values).encode())
 
 
-def _chapter(store: Store, comparison: Comparison, elsewhere: list[Comparison]) -> Chapter:
+def _chapter(store: Store, comparison: Comparison) -> Chapter:
     experiment = comparison.experiment
     trials = _named_trials(store, comparison)
     results = tables.result_tables(comparison)
-    alike = [other for other in elsewhere if other.experiment.name == experiment.name]
-    if alike and experiment.kind == "online":
-        results.append(tables.by_samples([comparison, *alike]))
     rates = [c for study in experiment.studies for c in figures.score_by_rate(study, trials)]
     sections = [
         Section("Results", _filled(results[:1]), figures.learning_charts(comparison)),
@@ -123,6 +128,7 @@ def _digest(stores: list[Store]) -> str:
     paths = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in {".py", ".jinja"})
     digest = hashlib.sha256()
     for store in stores:
+        digest.update(store.place.encode() if stores[1:] else b"")
         digest.update(store.sweep().model_dump_json().encode())
         paths += [store.folder / "trials" / i / "trial.json" for i in store.trial_ids()]
     for path in paths:

@@ -1,18 +1,18 @@
 """What MLflow should hold for a trial and for a learner, worked out from the store alone."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from metatrail.orchestrator import model_files
 from metatrail.orchestrator.records import Experiment, Point, Study, Sweep, Trial
 from metatrail.orchestrator.store import Store, now_ms
 from metatrail.orchestrator.views.analysis import Measure, Outcome, mean, over_seeds
 from metatrail.orchestrator.views.graph import graph_json, graph_svg
+from metatrail.orchestrator.views.report import report_files
 from metatrail.orchestrator.views.tables import cause
 
 RunStatus = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
@@ -25,6 +25,7 @@ ENDED: dict[str, RunStatus] = {
 }
 LONGEST_TEXT = 4000  # within MLflow's limits for both params and tags
 LONGEST_KEY_PART = 60
+TOTALS = ("result/", "ci95/", "seconds", "gradients", "seeds")  # how a learner's metrics begin
 
 
 class Role(NamedTuple):
@@ -32,6 +33,7 @@ class Role(NamedTuple):
 
     winner: bool
     notes: str
+    parent: "Run"
 
 
 class Files(NamedTuple):
@@ -39,16 +41,17 @@ class Files(NamedTuple):
 
     name: str
     version: str
+    paths: list[str]
     make: Callable[[], dict[str, bytes]]
 
 
 @dataclass(frozen=True)
 class Run:
     key: str  # a trial's id, or EXPERIMENT/LEARNER
-    created: str  # a run with the same key but not this was of a trial since redone
+    created: str  # tells a redone trial, or a learner on other data, from its namesake
     status: RunStatus
-    start_ms: int
-    end_ms: int
+    start_ms: int = field(compare=False)
+    end_ms: int = field(compare=False)
     tags: dict[str, str]  # an empty value removes the tag
     params: dict[str, str] = field(default_factory=dict)
     curve: list[Point] = field(default_factory=list)
@@ -62,17 +65,15 @@ def roles(sweep: Sweep) -> dict[str, Role]:
     for experiment in sweep.experiments:
         notes = " ".join(experiment.notes)
         if experiment.stage:
-            found[experiment.stage] = Role(False, notes)
+            found[experiment.stage] = Role(False, notes, bare_parent(experiment, "pre-training"))
         for study in experiment.studies:
-            found |= {i: Role(i == study.winner, notes) for i in [*study.search, *study.finals]}
+            parent = bare_parent(experiment, study.learner)
+            for each in (*study.search, *study.finals):
+                found[each] = Role(each == study.winner, notes, parent)
     return found
 
 
-def parent_key(experiment: str, learner: str) -> str:
-    return f"{experiment}/{learner}"
-
-
-def trial_run(trial: Trial, role: Role | None, live: bool, model: Path | None) -> Run:
+def trial_run(trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
     """`live` says that a driver may still advance the trial."""
     spec, progress = trial.spec, trial.progress
     sections = {"network": spec.network, "training": spec.training, "data": spec.data.spec}
@@ -93,9 +94,9 @@ def trial_run(trial: Trial, role: Role | None, live: bool, model: Path | None) -
         "mlflow.runName": f"{spec.learner.name}-{spec.phase}-{suffix}",
         "trial_id": trial.id,
         "status": trial.status,
-        "in_sweep": str(role is not None).lower(),
-        "winner": "true" if role and role.winner else "",
-        "notes": role.notes if role else "",
+        "in_sweep": "true",
+        "winner": "true" if role.winner else "",
+        "notes": role.notes,
         "code": trial.code,
         "kept_under_code": " ".join(trial.kept_under),
         "data": spec.data.fingerprint,
@@ -112,10 +113,10 @@ def trial_run(trial: Trial, role: Role | None, live: bool, model: Path | None) -
             for r in progress.results
             if r.values
         }
-    status = ENDED.get(trial.status, "RUNNING" if live and role else "KILLED")
+    status = ENDED.get(trial.status, "RUNNING" if live else "KILLED")
     files = graph_files(trial) if status != "RUNNING" else []
     if model:
-        files.append(copies(model.iterdir(), "model"))
+        files.append(copies("model", model, model_files.FILES, into="model/"))
     return Run(
         trial.id,
         str(trial.created_ms),
@@ -131,16 +132,17 @@ def trial_run(trial: Trial, role: Role | None, live: bool, model: Path | None) -
     )
 
 
-def bare_parent(experiment: str, learner: str) -> Run:
-    """For trials of a learner that the sweep does not compare: a stage, or an earlier command's."""
-    tags = {"mlflow.runName": learner}
-    params = {"experiment": experiment, "learner": learner}
-    return Run(parent_key(experiment, learner), "", "FINISHED", now_ms(), now_ms(), tags, params)
+def bare_parent(experiment: Experiment, learner: str) -> Run:
+    """Before any results. A pre-training stage's learner never has more."""
+    tags = {"mlflow.runName": learner, "in_sweep": "true", "trained_on": experiment.data}
+    params = {"experiment": experiment.name, "learner": learner}
+    key = f"{experiment.name}/{learner}"
+    return Run(key, experiment.fingerprint, "FINISHED", now_ms(), now_ms(), tags, params)
 
 
 def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) -> Run:
     outcome = Outcome.read(store, study)
-    bare = bare_parent(experiment.name, study.learner)
+    bare = bare_parent(experiment, study.learner)
     tags = bare.tags | {
         "notes": " ".join(experiment.notes)[:LONGEST_TEXT],
         "error": study.problem[:LONGEST_TEXT],
@@ -162,22 +164,24 @@ def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) 
                 totals[result_key(measure, "ci95")] = estimate.ci95
         files = graph_files(outcome.finals[0])
     if not live:
-        files.append(copies([store.folder / "report.html", store.folder / "summary.csv"], ""))
-        files.append(copies(store.folder.glob("tables/*"), "tables"))
+        files.append(copies("report", store.folder, [*report_files(store), "summary.csv"]))
     unfinished: RunStatus = "FAILED" if study.problem else "RUNNING" if live else "KILLED"
     status = "FINISHED" if outcome.finals else unfinished
     first = next(filter(None, map(store.trial, [*study.search[:1], *study.finals[:1]])), None)
     end_ms = max((trial.updated_ms for trial in outcome.finals), default=bare.end_ms)
     times = first.created_ms if first else bare.start_ms, end_ms
-    return Run(bare.key, "", status, *times, tags, bare.params, totals=totals, files=files)
+    return Run(
+        bare.key, bare.created, status, *times, tags, bare.params, totals=totals, files=files
+    )
 
 
 def exported_models(store: Store) -> dict[str, Path]:
     """The folder of each exported model, by the id of its trial."""
     found = {}
-    for path in store.folder.glob("models/[!.]*/model.json"):
-        with suppress(ValueError, KeyError, TypeError):  # then it is no model of ours
-            found[json.loads(path.read_bytes())["trial"]] = path.parent
+    for study in store.sweep().studies:
+        folder = store.folder / "models" / study.learner
+        if study.finals and model_files.is_export_of(folder, store.trial(study.finals[0])):
+            found[study.finals[0]] = folder
     return found
 
 
@@ -192,18 +196,20 @@ def graph_files(trial: Trial) -> list[Files]:
             "block_graph.json": graph_json(progress).encode(),
         }
 
-    return [Files("graph", f"{trial.id} {trial.created_ms} {progress.step}", make)]
+    version = f"{trial.id} {trial.created_ms} {progress.step}"
+    return [Files("graph", version, ["block_graph.json", "block_graph.svg"], make)]
 
 
-def copies(paths: Iterable[Path], folder: str) -> Files:
-    present = sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
+def copies(name: str, folder: Path, files: Iterable[str], into: str = "") -> Files:
+    present = {into + file: folder / file for file in sorted(files) if (folder / file).is_file()}
     digest = hashlib.sha256()
-    for path in present:
-        digest.update(path.name.encode() + path.read_bytes())
+    for target, path in present.items():
+        digest.update(target.encode() + path.read_bytes())
     return Files(
-        folder or "report",
+        name,
         digest.hexdigest(),
-        lambda: {str(Path(folder, p.name)): p.read_bytes() for p in present},
+        list(present),
+        lambda: {target: path.read_bytes() for target, path in present.items()},
     )
 
 

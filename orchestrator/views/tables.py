@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from metatrail.orchestrator.records import Trial, Value
@@ -21,6 +21,7 @@ from metatrail.orchestrator.views.cells import Cell, Table
 
 METRIC_NAMES = {"accuracy": "test accuracy (%)", "mse": "test MSE (lower is better)"}
 ONLINE_ACCURACY = Measure("", OVERALL, "accuracy")
+EPISODES = "Episodes are those of each shape and seed. "
 COST = "Gradient evaluations and seconds are those of one final run, on average."
 
 
@@ -40,6 +41,7 @@ def main_results(comparison: Comparison) -> Table:
     """Learners and their variants by domain or by shape, beside what they cost."""
     settings, metric = comparison.settings, comparison.metric
     best = [comparison.best(setting) for setting in settings]
+    few_shot = comparison.experiment.kind == "few_shot"
     rows: list[list[Cell]] = []
     bold: set[tuple[int, int]] = set()
     for outcome, variant in _with_variants(comparison, metric):
@@ -47,10 +49,12 @@ def main_results(comparison: Comparison) -> Table:
         cost: list[Cell] = [None, None] if variant else [outcome.gradients, outcome.seconds]
         if not variant and comparison.finished[1:]:
             bold |= {(len(rows), n) for n, leader in enumerate(best, 1) if leader is outcome}
+        if few_shot:
+            cost.insert(0, max(len(each) for found in values if found for each in found.values()))
         rows.append([_label(outcome, variant), *map(comparison.estimate, values), *cost])
-    header = ["learner", *settings, "gradients", "seconds"]
-    caption = f"{comparison.intervals} {COST}"
-    return Table("results", METRIC_NAMES[metric], header, rows, caption, bold, _decimals(metric))
+    header = ["learner", *settings, *(["episodes"] if few_shot else []), "gradients", "seconds"]
+    caption = f"{comparison.intervals} {EPISODES if few_shot else ''}{COST}"
+    return Table("results", METRIC_NAMES[metric], header, rows, caption, bold, decimals(metric))
 
 
 def differences(comparison: Comparison) -> Table:
@@ -208,29 +212,6 @@ def failures(trials: dict[str, Trial]) -> Table:
     return Table("failures", "failed trials", ["learner", "phase", "trial", "end", "cause"], rows)
 
 
-def by_samples(sweeps: Sequence[Comparison]) -> Table:
-    """One experiment, from sweeps that differ in `samples=`. Of equal sizes, the first counts."""
-    cells: dict[str, dict[int | None, Cell]] = {}
-    remarks: dict[int | None, str] = {}
-    for comparison in sweeps:
-        for outcome in comparison.finished:
-            size = outcome.finals[0].spec.data.spec.samples
-            estimate = comparison.estimate(outcome.values.get(ONLINE_ACCURACY))
-            cells.setdefault(outcome.learner, {}).setdefault(size, estimate)
-            own_notes = [note for note in comparison.notes if note not in sweeps[0].notes]
-            remarks.setdefault(size, " ".join([comparison.intervals, *own_notes]))
-    sizes = sorted(remarks, key=lambda size: (size is None, size))
-    names = [f"{size or 'all'} samples" for size in sizes]
-    rows: list[list[Cell]] = [[learner, *map(found.get, sizes)] for learner, found in cells.items()]
-    caption = " ".join(
-        {*remarks.values()}
-        if len({*remarks.values()}) == 1
-        else [f"At {name}: {remarks[size]}" for name, size in zip(names, sizes, strict=True)]
-    )
-    title = "test accuracy (%) by training images per task"
-    return Table("samples", title, ["learner", *names], rows, caption)
-
-
 def cause(trial: Trial) -> str:
     if trial.status == "diverged":
         return f"A number overflowed at step {trial.progress.step}."
@@ -264,7 +245,7 @@ def _paired_table(
         f"{comparison.intervals} Bold intervals exclude 0, uncorrected for multiple comparisons."
     )
     header = ["learner", "minus", *comparison.settings]
-    return Table(name, title, header, rows, caption, bold, _decimals(comparison.metric))
+    return Table(name, title, header, rows, caption, bold, decimals(comparison.metric))
 
 
 def _with_variants(comparison: Comparison, metric: str) -> Iterator[tuple[Outcome, str]]:
@@ -277,5 +258,5 @@ def _label(outcome: Outcome, variant: str) -> str:
     return f"{outcome.learner} ({variant})" if variant else outcome.learner
 
 
-def _decimals(metric: str) -> int:
+def decimals(metric: str) -> int:
     return 3 if metric == "mse" else 2

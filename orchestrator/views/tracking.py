@@ -5,6 +5,8 @@ import os
 import re
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote
@@ -43,8 +45,9 @@ def configure_mlflow() -> None:
 class Tracker:
     """Enter it while holding the store's lock. MLflow's failures end up in `problem`."""
 
-    def __init__(self, store: Store, tracking_uri: str | None) -> None:
-        self.store, self._uri = store, tracking_uri
+    def __init__(self, store: Store, tracking_uri: str | None, waiting: bool = False) -> None:
+        """One that is `waiting` sends nothing before the first `notify_sweep`."""
+        self.store, self._uri, self._waiting = store, tracking_uri, waiting
         self.problem = ""
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._closing, self._abandoned = threading.Event(), threading.Event()
@@ -65,7 +68,7 @@ class Tracker:
     def notify_sweep(self) -> None:
         """`sweep.json` has changed."""
         with self._lock:
-            self._sweep_changed = True
+            self._sweep_changed, self._waiting = True, False
 
     def __enter__(self) -> Self:
         configure_mlflow()
@@ -117,7 +120,7 @@ class Tracker:
     def _round(self, live: bool) -> None:
         from metatrail.orchestrator.views.mirror import Mirror  # MLflow takes seconds to import
 
-        if not self.store.has_sweep():
+        if self._waiting or not self.store.has_sweep():
             return
         with self._lock:
             changed, self._changed = self._changed, {}
@@ -126,16 +129,17 @@ class Tracker:
             self._disconnect()
         if self._mirror is None:
             self._mirror = Mirror(self.store, self._uri)
-            changed, sweep_changed = dict.fromkeys(self.store.trial_ids()), True
+            self._roles, sweep_changed = {}, True
         mirror = self._mirror
-        models = {} if live else runs.exported_models(self.store)
-        if not live:  # also those whose last change came without a word
-            ended = {key for key, run in mirror.held.items() if run.status != "RUNNING"}
-            settled = ended - {*models, *mirror.unsent}
-            changed |= {i: None for i in self.store.trial_ids() if i not in settled}
         if sweep_changed or not live:
             changed |= dict.fromkeys(self._put_sweep(mirror, live))
-        for trial_id in changed:
+        models: dict[str, Path] = {}
+        if not live:  # also those whose last change came without a word
+            with suppress(Refusal):  # a damaged trial, which is reported below
+                models = runs.exported_models(self.store)
+            settled = mirror.settled() - {*models}
+            changed |= {i: None for i in self._roles if i not in settled}
+        for trial_id in filter(self._roles.__contains__, changed):
             if self._abandoned.is_set():
                 return
             try:
@@ -145,11 +149,8 @@ class Tracker:
                 continue
             self._unreadable.pop(trial_id, None)
             if trial:
-                names = trial.spec.experiment, trial.spec.learner.name
-                if runs.parent_key(*names) not in mirror.held:
-                    mirror.put(runs.bare_parent(*names))
-                run = runs.trial_run(trial, self._roles.get(trial_id), live, models.get(trial_id))
-                mirror.put(run, runs.parent_key(*names))
+                role = self._roles[trial_id]
+                mirror.put(runs.trial_run(trial, role, live, models.get(trial_id)), role.parent)
             self._progressed_at = time.monotonic()
         if not live:
             mirror.kill_running()
@@ -158,9 +159,16 @@ class Tracker:
 
     def _put_sweep(self, mirror: "Mirror", live: bool) -> list[str]:
         """Update the learners' runs, and return the trials whose role has changed."""
+        stored = set(self.store.trial_ids())
         sweep = self.store.sweep()
+        before, self._roles = self._roles, runs.roles(sweep)
+        shown = {
+            *(stored & self._roles.keys()),
+            *(role.parent.key for role in self._roles.values()),
+        }
         for experiment in sweep.experiments:
             for study in experiment.studies:
+                shown.add(runs.bare_parent(experiment, study.learner).key)
                 try:
                     run = runs.learner_run(self.store, experiment, study, live)
                 except Refusal as damage:
@@ -169,8 +177,9 @@ class Tracker:
                 self._unreadable.pop(study.learner, None)
                 mirror.put(run, retract=not live)
                 self._progressed_at = time.monotonic()
-        before, self._roles = self._roles, runs.roles(sweep)
-        return [i for i in before | self._roles if before.get(i) != self._roles.get(i)]
+        for _ in mirror.set_aside_all_but(shown):
+            self._progressed_at = time.monotonic()
+        return [i for i in self._roles if before.get(i) != self._roles[i]]
 
     def _disconnect(self) -> None:
         """The next round asks MLflow afresh what it holds."""

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from sample_data import encoded, load_without_ray, noise, survey_folder, write, write_classes
 
-from metatrail.datasets import catalog, identity
+from metatrail.datasets import catalog, identity, shards
 from metatrail.datasets.catalog import load, needs_ray, survey
 from metatrail.datasets.contact_sheet import write_contact_sheet
 from metatrail.datasets.decoding import decode
@@ -67,26 +67,27 @@ def test_a_survey_names_unreadable_files(root, cache):
 
 
 @pytest.mark.parametrize("kind", ["online", "few_shot"])
-def test_an_image_is_used_once_however_it_was_copied(kind, root, cache, caplog):
+def test_an_image_is_used_once_however_it_was_copied(kind, root, cache):
     write_classes(root, dict.fromkeys("abcdef", 10))
     for number in range(5):
         shutil.copy(root / f"a/{number}.png", root / f"a/copy {number}.png")
-        shutil.copy(root / f"b/{number}.png", root / f"c/copy {number}.png")
+        shutil.copy(root / f"b/{number}.png", root / f"b/copy {number}.png")
     for name in "abcdef":
-        write(root / name / "resaved.bmp", encoded(noise("d/0"), "BMP") + name.encode())
+        write(root / f"d/resaved {name}.bmp", encoded(noise("d/0"), "BMP") + name.encode())
     surveyed = survey_folder(root, kind, cache, **({"queries": 2} if kind == "few_shot" else {}))
     assert any("(10)" in fact and "copy 0.png" in fact for fact in surveyed.facts)
     data = load_without_ray(surveyed, cache)
     used = [data.inputs[row].tobytes() for c in data.classes for part in c.parts for row in part]
     assert len(used) == len(set(used)) == 60
-    assert "resaved.bmp" in caplog.text
+    assert any("(6)" in fact and "resaved" in fact for fact in surveyed.facts)
 
 
 def test_a_class_that_decoding_shows_to_be_too_small_is_refused(root, cache):
     write_classes(root, COUNTS | {"a": 5})
     write(root / "a/resaved.bmp", encoded(noise("a/0"), "BMP"))
     with pytest.raises(DataError, match=r"(?s)resaved\.bmp.*a \(5\).*data\.queries=4"):
-        load_without_ray(survey_folder(root, "few_shot", cache), cache)
+        survey_folder(root, "few_shot", cache, queries=5)
+    assert survey_folder(root, "few_shot", cache).spec.queries == 4
 
 
 def test_small_classes_are_named_with_a_setting_that_fits(root, cache):
@@ -135,7 +136,6 @@ def test_a_source_that_does_not_suit_is_refused(source, message, root, cache):
 def test_blocks_are_placed_by_index_in_any_order(root, cache):
     surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
     shard = surveyed.shard
-    shard.path(cache).parent.mkdir()
     blocks = [(i, decode(shard.jobs[i : i + 10], shard.preprocessing)) for i in (20, 30, 0, 10)]
     shard.write(shard.path(cache), blocks)
     data = load(surveyed, cache)
@@ -172,10 +172,27 @@ def test_ray_gives_the_rows_of_a_plain_loop_and_rebuilds_a_bad_shard(embedded_ra
 def test_damage_that_only_decoding_shows_is_named_and_not_cached(embedded_ray, root, cache):
     whole = encoded(noise("damaged", (64, 64)))
     write(write_classes(root, COUNTS) / "a/damaged.png", whole[:200] + whole[-12:])
-    surveyed = survey_folder(root, "online", cache)
-    with pytest.raises(DataError, match=r"\(1\).*damaged\.png"):
-        load(surveyed, cache)
-    assert [path for path in (cache / "shards").iterdir() if path.suffix != ".lock"] == []
+    surveyed = survey(DataSpec(source="folder", size=8), "online", None, root, cache)
+    for look in (surveyed.shard.load, surveyed.shard.thumbnails):
+        with pytest.raises(DataError, match=r"\(1\).*damaged\.png"):
+            look(cache)
+    assert [path for path in cache.glob("shards/[!.]*") if path.suffix != ".lock"] == []
+
+
+@pytest.mark.ray
+def test_sharding_leaves_the_thumbnails_that_check_would_decode(embedded_ray, root, cache):
+    shard = survey_folder(write_classes(root, COUNTS), "online", cache / "check").shard
+    shard.load(cache / "run")
+    assert np.array_equal(*(shard.cached_thumbnails(cache / each) for each in ("check", "run")))
+
+
+def test_a_shard_that_other_code_decoded_is_not_used(root, cache, monkeypatch):
+    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
+    load_without_ray(surveyed, cache)
+    monkeypatch.setattr(shards, "decoder_hash", lambda: "changed")
+    shards._is_sound.cache_clear()
+    assert needs_ray(surveyed, cache)
+    assert surveyed.shard.cached_thumbnails(cache) is None
 
 
 @pytest.mark.parametrize("kind", ["online", "few_shot"])
@@ -186,6 +203,6 @@ def test_the_contact_sheet_shows_the_images_and_takes_labels_as_text(kind, root,
         return image
 
     write_classes(root, dict.fromkeys([*"abcde", r"$\frac$"], 3), green)
-    write_contact_sheet(survey_folder(root, kind, cache), cache / "sheet.png")
+    write_contact_sheet(survey_folder(root, kind, cache, near_copies="keep"), cache / "sheet.png")
     sheet = np.asarray(Image.open(cache / "sheet.png").convert("RGB"))
     assert (sheet == (0, 255, 0)).all(-1).mean() > 0.05

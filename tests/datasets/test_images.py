@@ -7,7 +7,7 @@ from PIL import Image, ImageCms
 from sample_data import encoded, noise, write, write_classes
 
 from metatrail.datasets import looks
-from metatrail.datasets.images import list_class_folders, read_image, read_inputs
+from metatrail.datasets.images import list_images, read_image, read_inputs
 from metatrail.datasets.records import Picture
 from metatrail.datasets.specs import DataError
 
@@ -91,18 +91,13 @@ def test_every_unreadable_file_is_named(root):
     assert "good.jpg" not in str(error.value)
 
 
-def test_class_folders_are_listed_without_clutter(root):
+def test_images_are_listed_by_content_and_without_clutter(root):
     write_classes(root, {"007": 2, "蝶": 1, "__MACOSX/007": 1, ".ipynb_checkpoints": 1})
-    for name in (".DS_Store", "007/._0.png", "007/Thumbs.db", "007/notes.txt"):
-        write(root / name, "clutter")
-    found = {"007": [root / "007/0.png", root / "007/1.png"], "蝶": [root / "蝶/0.png"]}
-    assert list_class_folders(root) == found
-    (root / "moth").mkdir()
-    with pytest.raises(DataError, match="No images for moth"):
-        list_class_folders(root)
-    write(root / "loose.png", noise("loose"))
-    with pytest.raises(DataError, match=r"loose\.png"):
-        list_class_folders(root)
+    for name in (".DS_Store", "007/._0.png", "007/Thumbs.db", "007/notes.txt", "007/README"):
+        write(root / name, "P1 clutter")
+    write(root / "007/upload", encoded(noise("upload"), "JPEG"))
+    found = ["007/0.png", "007/1.png", "007/upload", "蝶/0.png"]
+    assert list_images(root) == [root / name for name in found]
 
 
 def test_rainbow_looks_follow_their_formula():

@@ -35,9 +35,7 @@ def test_check_counts_estimates_and_draws_but_stores_no_trial(photos, experiment
     printed = capsys.readouterr().out
     for part in ("classes", "Identical files", "Time: about", "Memory: about", "Disk: about"):
         assert part in printed
-    assert [path.name for path in (photos.parent / "out").iterdir()] == [
-        f"samples-{experiment}.png"
-    ]
+    assert [path.name for path in photos.parent.glob("out/[!.]*")] == [f"samples-{experiment}.png"]
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,24 @@
 import csv
 import io
 import json
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
-from toy_problems import FEW_SHOT, ONLINE, drive, stream_data, toy_plan, toy_survey
+from sample_data import noise, write
+from toy_problems import FEW_SHOT, ONLINE, drive, images, stream_data, toy_plan, toy_survey
 
+from metatrail.algorithms import chunks, networks
 from metatrail.algorithms.core import Key, Task
+from metatrail.algorithms.online import kinship
 from metatrail.datasets.specs import DataError
 from metatrail.orchestrator import api
+from metatrail.orchestrator import model as models
 from metatrail.orchestrator.assembly import build_learner, build_network
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.export import exported
@@ -140,8 +146,10 @@ def test_mlflow_loads_a_model(hml, tmp_path, monkeypatch):
 
     support, queries = write_classes(tmp_path / "support", {"a": 1, "b": 1})
     paths = [support / "a/0.png", support / "b/0.png", *queries]
-    table = pd.DataFrame({"path": list(map(str, paths)), "label": ["a", "b", None, None]})
-    assert list(mlflow.pyfunc.load_model(str(hml[0])).predict(table)["label"]) == ["a", "b"]
+    served = mlflow.pyfunc.load_model(str(hml[0]))
+    for labels in (["a", "b"], [7, 8], [0.5, 7], ["007", "7.0"]):
+        table = pd.DataFrame({"path": list(map(str, paths)), "label": [*labels, None, None]})
+        assert list(served.predict(table)["label"]) == list(map(str, labels))
 
 
 def test_bad_models_and_support_sets_are_refused(hml, tmp_path):
@@ -173,3 +181,132 @@ def test_a_model_cannot_name_other_code_to_run(hml, tmp_path, target):
     (tmp_path / "model.json").write_text(json.dumps(card))
     with pytest.raises(Refusal, match="trust-code"):
         api.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.json", "MLmodel"])
+def test_saving_writes_over_our_own_model_and_nothing_else(name, hml, tmp_path):
+    model = api.load(hml[0])
+    (tmp_path / name).write_bytes(foreign := safetensors.torch.save({"weight": torch.ones(2)}))
+    with pytest.raises(Refusal, match=f"{name} is not part of a Metatrail model"):
+        model.save(tmp_path)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [foreign]
+    for _ in range(2):
+        model.save(tmp_path / "ours")
+
+
+def test_the_support_is_read_as_a_sweeps_images_are(hml, tmp_path):
+    model = api.load(hml[0])
+    support, _ = write_classes(tmp_path / "shop/Fruit", {"Apple": 1, "Pear": 2})
+    write_classes(tmp_path / "shop/Vegetable", {"Leek": 2}, first=2)
+    for query in tmp_path.glob("shop/*.png"):
+        query.rename(tmp_path / query.name)
+    Image.open(support / "Apple/0.png").save(support / "Apple/upload", "JPEG")
+    (support / "Apple/0.png").unlink()
+    assert model.adapt(support.parent).labels == ["Apple", "Leek", "Pear"]
+    assert [each.path for each in model.adapt(support).predict(support / "Apple")] == [
+        str(support / "Apple/upload")
+    ]
+    shutil.copy(support / "Apple/upload", support / "Pear/stray.jpg")
+    with pytest.raises(DataError, match="same image is in two classes"):
+        model.adapt(support)
+    (support / "Pear/Anjou").mkdir()
+    (support / "Pear/stray.jpg").rename(support / "Pear/Anjou/0.jpg")
+    with pytest.raises(DataError, match=r"these do not: Fruit/Pear/Anjou/0\.jpg"):
+        model.adapt(support.parent)
+
+
+@pytest.mark.parametrize("name", ["osml", "osml_plus", "dpm", "hsml", "ftml", "joint"])
+def test_a_model_holds_no_images_and_still_learns_for_its_owner(name, tmp_path):
+    out, shared = tmp_path / "out", tmp_path / "elsewhere"
+    folder, study = export(out, name)
+    data = stream_data()
+    whole = exported(study, study.finals[0], toy_survey(study.experiment, data), data)
+    image = whole.tasks[-1].pool[0].numpy().tobytes()
+    support, queries = write_classes(tmp_path / "new", {"x": 4, "y": 4})
+    api.load(folder).learn(support).save(tmp_path / "taught")
+    whole.save(tmp_path / "asked", with_images=True)
+    holders = {p.parent.name for p in tmp_path.rglob("*.safetensors") if image in p.read_bytes()}
+    assert holders == {"replay", "asked"}
+    twice = api.load(tmp_path / "taught").learn(support)
+    assert pack(twice.state) == pack(whole.learn(support).learn(support).state)
+
+    shutil.copytree(folder, shared)
+    moved = out.rename(tmp_path / "moved")
+    api.load(moved / "model").learn(support)
+    api.load(tmp_path / "asked").learn(support)
+    logits = (each.adapt(support).logits(queries) for each in (whole, api.load(shared)))
+    assert torch.equal(*logits)
+    with pytest.raises(Refusal, match="with_images=True"):
+        api.load(shared).learn(support)
+
+
+def test_a_shared_models_signatures_show_no_mean_images(tmp_path):
+    folder, study = export(tmp_path, "osml_plus", data=stream_data(shared_labels=True))
+    state, _ = restore(study.ledger.store.checkpoint(study.finals[0].trial), "cpu")
+    before, after = state["signatures"], api.load(folder).state["signatures"]
+    assert (len(before[0]), len(after[0])) == (3 * 64, 128)
+    assert kinship.distances(after) == pytest.approx(kinship.distances(before), rel=0.25)
+
+
+def faint_classes(folder, counts):
+    """Patterns that noise nearly hides, so that a few images cannot settle a class."""
+    random = np.random.default_rng(1)
+    pixels = images(0.3 + 0.4 * random.random((len(counts), 4, 4, 3)), 100, random, 0.3)
+    paths = [folder / f"{n}.png" for n in range(len(pixels))]
+    for path, image in zip(paths, pixels, strict=True):
+        Image.fromarray(image).save(path)
+    classes = [paths[100 * n : 100 * n + 100] for n in range(len(counts))]
+    return {
+        str(n): own[:count] for n, (own, count) in enumerate(zip(classes, counts, strict=True))
+    }, classes
+
+
+@pytest.mark.parametrize("name", ["osml", "ft", "protonet", "maml"])
+def test_more_images_of_one_class_cost_the_others_little(name, tmp_path):
+    online = ["learner.all.beta5=0.02", "training.finetune_steps=40"] if name in ONLINE else []
+    model = api.load(export(tmp_path, name, "network.width=32", *online)[0])
+    support, classes = faint_classes(tmp_path, [3, 3, 60])
+
+    def right_in_small_classes(support):
+        classifier = model.adapt(support)
+        found = ((n, classifier.predict(classes[n][60:])) for n in (0, 1))
+        return sum(each.label == str(n) for n, labels in found for each in labels)
+
+    even = right_in_small_classes({label: paths[:3] for label, paths in support.items()})
+    assert right_in_small_classes(support) >= 0.85 * even
+
+
+@pytest.mark.parametrize("name", ["osml", "maml", "hml", "proto_maml"])
+def test_a_model_learns_a_support_of_many_classes(name, tmp_path):
+    online = ["training.finetune_batch_size=32"] if name in ONLINE else []
+    model = api.load(export(tmp_path, name, "network.width=32", *online)[0])
+    support = {}
+    for n in range(100):
+        support[str(n)] = [write(tmp_path / f"{n}-{m}.png", noise((n, m))) for m in range(2)]
+    found = model.adapt(support).predict([paths[0] for paths in support.values()])
+    assert sum(each.label == label for each, label in zip(found, support, strict=True)) >= 90
+
+
+def test_even_batches_use_every_image_and_repeat_none_within_one():
+    counts = [3, 7, 20]
+    task = Task(torch.arange(30.0)[:, None], np.arange(30), np.repeat([0, 1, 2], counts), 3)
+    batches = list(map(task.take, task.even_batches()))
+    assert all(batch.targets.sum(1).tolist() == [[3, 3, 3]] for batch in batches)
+    assert all(len(batch.inputs.unique()) == 9 for batch in batches)
+    assert len(torch.cat([batch.inputs for batch in batches]).unique()) == 30
+
+
+@pytest.mark.parametrize("name", ["maml", "protonet"])
+def test_no_large_support_goes_through_the_network_at_once(name, tmp_path, monkeypatch):
+    model = api.load(export(tmp_path, name)[0])
+    support, classes = faint_classes(tmp_path, [90] * 4)
+    whole, sizes = model.adapt(support).logits(classes[0][90:]), []
+    monkeypatch.setattr(models, "MOST_MAP_VALUES", 130 * 64 * 8)
+    monkeypatch.setattr(chunks, "CPU_POSITIONS", 130 * 64)
+    first_maps = networks.first_maps
+    monkeypatch.setattr(
+        networks, "first_maps", lambda x, own: sizes.append(x.shape[1]) or first_maps(x, own)
+    )
+    in_parts = model.adapt(support).logits(classes[0][90:])
+    assert max(sizes) <= 130
+    assert np.corrcoef(whole.softmax(-1).ravel(), in_parts.softmax(-1).ravel())[0, 1] > 0.98

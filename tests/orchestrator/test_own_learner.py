@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from toy_problems import drive, toy_plan, toy_survey
+from toy_problems import drive, last_update, toy_plan, toy_spec, toy_survey
 
 from metatrail.algorithms.core import Batch
 from metatrail.orchestrator import api, config
@@ -66,3 +66,46 @@ def test_an_experiments_settings_for_all_pass_over_options_that_it_lacks(file, e
     file.write_text(REPTILE.replace("alpha", "step"))
     (found,) = config.load([f"experiment={experiment}", f"learners=[{file}]"]).experiments
     assert set(found.learners[0].space) == {"step", "epsilon"}
+
+
+PLAIN = """
+from dataclasses import dataclass
+import torch
+from torch.autograd import grad
+from metatrail.algorithms.networks import Network, per_task
+
+@dataclass(frozen=True)
+class Plain:
+    network: Network
+
+    def init(self, key):
+        return self.network.new_body(key) | self.network.new_head(key, 3)
+
+    def learn(self, state, episodes, key):
+        weights = {{name: value.clone().requires_grad_() for name, value in state.items()}}
+        loss = self.network.loss(per_task(weights, 2), episodes.query).sum()
+        {step}
+        return state, {{}}
+
+    def adapt(self, state, support, key):
+        return lambda inputs: torch.zeros(*inputs.shape[:2], support.outputs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "each"),
+    [
+        ("loss.backward()", 2),
+        ("grad(loss, list(weights.values()))", 2),
+        ("torch.func.grad(torch.sum)(torch.ones(1))", 1),
+        ("pass", 0),
+    ],
+)
+def test_plain_autograd_is_counted(file, step, each):
+    file.write_text(source := PLAIN.format(step=step))
+    assert last_update(toy_spec(str(file)), source=source).progress.gradients == 4 * each
+
+
+def test_the_engines_passes_are_counted_once(file):
+    progress = last_update(toy_spec(str(file)), source=REPTILE).progress
+    assert progress.gradients == 4 * 2 * 3  # steps x tasks x inner steps

@@ -244,7 +244,8 @@ def test_changed_code_is_never_mixed_in_silently(tmp_path, choice):
         with pytest.raises(Refusal, match=r"3 stored trials ran \(nt\)"):
             preflight.settle_code_changes(config, store)
         return
-    preflight.settle_code_changes(config, store)
+    for trial in preflight.settle_code_changes(config, store):
+        store.set_aside(trial)
     preflight.settle_code_changes(load(["experiment=folder_stream"]), store)  # asks only once
     _, started = run(tmp_path, "search.trials=1", learners=["nt", "ft"])
     assert started == (old if choice == "redo" else [])

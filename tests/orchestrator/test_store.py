@@ -1,11 +1,15 @@
 import errno
+import importlib
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from toy_problems import drive, toy_plan
 
+from metatrail.datasets.source_hash import own_source, source_hash
 from metatrail.orchestrator import preflight, provenance
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.packing import pack, unpack
@@ -74,22 +78,37 @@ def test_a_full_disk_leaves_the_last_checkpoint_loadable(tmp_path, monkeypatch, 
     assert not list(tmp_path.rglob("*.partial"))
 
 
-def test_the_code_hash_follows_what_can_change_a_result(monkeypatch):
+def test_the_code_hash_follows_all_that_a_trial_imports():
     def hash_with(module, edit):
         def source_of(name):
-            return edit(real(name)) if name == f"metatrail.{module}" else real(name)
+            found = own_source(name)
+            return (edit(found[0]), found[1]) if name == f"metatrail.{module}" else found
 
-        with monkeypatch.context() as patch:
-            patch.setattr(provenance, "source_of", source_of)
-            return provenance.code_hash("metatrail.algorithms.episodic.proto_maml.ProtoMAML")
+        return source_hash([provenance.WORKER, learner], source_of)
 
     def real_change(text):
         return text + "\nLIMIT = 1"
 
-    real = provenance.source_of
+    learner = "metatrail.algorithms.episodic.proto_maml"
+    program = f"import sys, {provenance.WORKER}, {learner}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    ours = {name.removeprefix("metatrail.") for name in loaded if name.startswith("metatrail.")}
+    assert {"datasets.pools", "orchestrator.records", "datasets.looks"} <= ours
     original = hash_with("", str)
-    for module in ("algorithms.episodic.protonet", "algorithms.blocks", "datasets.episodes"):
-        assert hash_with(module, real_change) != original
-        assert hash_with(module, lambda text: f'"""Reworded."""\n{text}\n# A remark.') == original
+    for module in (*ours, "datasets.backbone"):
+        assert hash_with(module, real_change) != original, module
+    reworded = hash_with("datasets.pools", lambda text: f'"""Reworded."""\n{text}\n# A remark.')
+    assert reworded == original
     for module in ("algorithms.episodic.hml", "orchestrator.display"):
         assert hash_with(module, real_change) == original
+
+
+def test_the_code_hash_follows_a_users_own_modules(tmp_path, monkeypatch):
+    (tmp_path / "lab_tools").mkdir()
+    (tmp_path / "lab_tools/__init__.py").write_text("from . import rates")
+    (tmp_path / "lab_tools/rates.py").write_text("RATE = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("lab_tools")
+    before = provenance.trial_code("mine.py:Mine", "import lab_tools, torch, json")
+    (tmp_path / "lab_tools/rates.py").write_text("RATE = 2")
+    assert provenance.trial_code("mine.py:Mine", "import lab_tools, torch, json") != before

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from metatrail.datasets.catalog import load, survey
+from metatrail.datasets.cache import locked
+from metatrail.datasets.catalog import load, screened, survey
 from metatrail.datasets.decoding import decode
-from metatrail.datasets.files import lock
 from metatrail.datasets.records import Data, ImageClass
 from metatrail.datasets.specs import DataSpec
 
@@ -52,13 +52,14 @@ def pack(folder, archive, format):
 
 
 def survey_folder(images, kind, cache, **settings):
-    return survey(DataSpec(source="folder", **{"size": 8, **settings}), kind, None, images, cache)
+    spec = DataSpec(source="folder", **{"size": 8, **settings})
+    return screened(survey(spec, kind, None, images, cache), cache)
 
 
 def load_without_ray(surveyed, cache):
     """Fill the cache in this process, so that `load` or a sweep finds it there."""
     if shard := surveyed.shard:
-        with lock(shard.path(cache)):
+        with locked(shard.path(cache)):
             shard.write(shard.path(cache), [(0, decode(shard.jobs, shard.preprocessing))])
     return load(surveyed, cache)
 

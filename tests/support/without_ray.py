@@ -1,11 +1,13 @@
 """Whole sweeps in this process: everything but Ray is real."""
 
-import io
+from contextlib import nullcontext
 
 from rich.console import Console
 from toy_problems import drive
 
 from metatrail.datasets import catalog
+from metatrail.datasets.decoding import decode
+from metatrail.datasets.shards import Shard
 from metatrail.orchestrator import config, sweep
 from metatrail.orchestrator.worker import work
 
@@ -16,7 +18,7 @@ def run_here(monkeypatch, *overrides, stop_after=None):
     """The ids of the trials that were started. `stop_after` so many updates, it is interrupted."""
     started = []
 
-    def train(loaded, plan, surveys, console):
+    def train(loaded, plan, surveys, *_):
         data = {name: catalog.load(survey, loaded.cache) for name, survey in surveys.items()}
 
         def loop(job, data):
@@ -27,5 +29,7 @@ def run_here(monkeypatch, *overrides, stop_after=None):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(sweep, "train", train)
-    assert sweep.run_sweep(config.load(overrides), Console(file=io.StringIO()))
+    monkeypatch.setattr(sweep, "machines", nullcontext)
+    monkeypatch.setattr(Shard, "blocks", lambda self: [(0, decode(self.jobs, self.preprocessing))])
+    assert sweep.run_sweep(config.load(overrides), Console(width=200))
     return started

@@ -80,7 +80,7 @@ def test_class_splits_are_kept_and_a_missing_one_comes_from_training(root, cache
         ({"a": 3, "b": 3, ".": 1}, r"these do not: 0\.png"),
         ({"train/a": 3, "train/b": 3, "test": 2}, r"these do not: test/0\.png"),
         ({"train/a": 3, "train/b": 3, "extra/a": 3}, "train could be splits or domains"),
-        ({"a/b/c": 3, "d/e/f": 3}, r"images=\S+/a or images=\S+/a/b\."),
+        ({"a/b/c": 3, "d/e/f": 3}, r"such as \S+/a or \S+/a/b\."),
         ({"a": 0}, "holds no images"),
         ({}, "does not exist"),
     ],

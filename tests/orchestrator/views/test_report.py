@@ -83,12 +83,30 @@ def test_differences_ranks_and_regret_match_scipy(tmp_path):
     assert [float(row["total regret"]) for row in rows] == pytest.approx(totals.max() - totals)
 
 
-def test_accuracy_by_samples_across_sweeps(tmp_path):
-    stores = {size: stored_sweep(tmp_path / str(size), samples=size) for size in (400, None, 200)}
-    write_report(stores[400], [stores[None], stores[200]])
-    row = table(stores[400], "stream-samples")[0]
-    assert list(row)[1:-1:2] == ["200 samples", "400 samples", "all samples"]
-    assert float(row["200 samples"]) == pytest.approx(accuracies(stores[200])[0].mean(), rel=1e-5)
+def test_any_sweeps_stand_side_by_side_with_what_sets_them_apart(tmp_path):
+    stores = [
+        stored_sweep(tmp_path / "all"),
+        stored_sweep(tmp_path / "few", samples=200, notes=["A stand-in."]),
+        stored_sweep(tmp_path / "twin", {"stream": ["ft"], "shots": ["hml"]}),
+    ]
+    text = Page(stores[0], stores[1:]).text
+    assert "few: data.samples=200." in text
+    assert "A stand-in." in text
+    rows = table(stores[0], "sweeps-online_accuracy")
+    names = [f"{row['sweep']} {row['learner']}" for row in rows]
+    assert names == ["all osml", "all nt", "few osml", "few nt", "twin ft"]
+    assert float(rows[2]["overall"]) == pytest.approx(accuracies(stores[1])[0].mean(), rel=1e-5)
+    assert table(stores[0], "sweeps-few_shot_accuracy")[0]["learner"] == "hml"
+
+
+def test_each_row_says_on_how_many_episodes_it_was_scored(tmp_path):
+    store = stored_sweep(tmp_path, {"shots": ["hml"]})
+    for trial in map(store.trial, store.sweep().studies[0].finals):
+        for result in trial.progress.results:
+            result.values = result.values[: 4 if result.variant else 10]
+        store.save_trial(trial)
+    write_report(store)
+    assert [row["episodes"] for row in table(store, "shots-results")] == ["10", "4"]
 
 
 def test_names_stay_text(tmp_path):

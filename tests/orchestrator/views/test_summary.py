@@ -7,7 +7,8 @@ from rich.console import Console
 from scipy import stats
 from stored_sweep import stored_sweep
 
-from metatrail.orchestrator.views.summary import as_text, print_results, summary_rows, write_summary
+from metatrail.orchestrator.views.cells import as_text
+from metatrail.orchestrator.views.summary import print_results, summary_rows, write_summary
 
 
 def written(store):
@@ -78,3 +79,9 @@ def test_many_domains_print_whole_at_80_columns(tmp_path):
         assert expected in text
     for row in summary_rows(store):
         assert row.metric != "accuracy" or f"{row.mean:.2f} ± {row.ci95:.2f}" in text
+
+
+def test_other_sweeps_are_printed_too(tmp_path):
+    console, other = Console(file=io.StringIO()), stored_sweep(tmp_path / "b", {"stream": ["ft"]})
+    print_results(stored_sweep(tmp_path / "a"), console, [other])
+    assert f"{summary_rows(other)[0].mean:.2f}" in console.file.getvalue()

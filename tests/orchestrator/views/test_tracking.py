@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import shutil
@@ -20,6 +19,8 @@ from mlflow import MlflowClient
 from sqlalchemy import Engine, event
 from stored_sweep import stored_sweep, trial_of
 
+from metatrail.orchestrator.model_files import write_model
+from metatrail.orchestrator.records import ModelCard
 from metatrail.orchestrator.store import Store
 from metatrail.orchestrator.views import browser, mirror, tracking
 from metatrail.orchestrator.views.database import sqlite_uri
@@ -103,7 +104,13 @@ def study(store):
 
 
 def test_runs_hold_rates_curves_results_and_files(store, study):
-    store.write("models/osml/model.json", json.dumps({"trial": study.finals[0]}).encode())
+    trial = store.trial(study.finals[0])
+    empty = {"preprocessing": {}, "notes": [], "labels": [], "adaptations": {}, "replays": False}
+    card = ModelCard(
+        trial=trial.id, created_ms=trial.created_ms, spec=trial.spec, exported=True, **empty
+    )
+    write_model(store.folder / "models/osml", card, b"weights", None)
+    store.write("models/osml/notes.txt", b"private")
     write_report(store)
     assert sync(store) == ""
     runs = runs_of(store)
@@ -115,7 +122,12 @@ def test_runs_hold_rates_curves_results_and_files(store, study):
     curve = client_of(store).get_metric_history(run.info.run_id, "score")
     assert [(m.step, m.value) for m in curve] == [(p.step, p.score) for p in trial.progress.curve]
     assert run.data.metrics["gradients"] == trial.progress.gradients
-    assert artifacts(run) == {"block_graph.svg", "block_graph.json", "model/model.json"}
+    assert artifacts(run) == {
+        "block_graph.svg",
+        "block_graph.json",
+        "model/model.json",
+        "model/model.safetensors",
+    }
     assert [key for key, run in runs.items() if "winner" in run.data.tags] == [study.winner]
     assert parent.data.tags["winner.beta1"] == "0.1"
     assert parent.data.metrics["result/accuracy/overall"] == summary_rows(store)[0].mean
@@ -239,8 +251,93 @@ def test_a_changed_sweep_leaves_nothing_stale(store, study):
     assert [key for key, run in runs.items() if "winner" in run.data.tags] == [redone.id]
     assert runs["osml"].data.tags["winner.beta1"] == "0.001"
     assert math.isnan(runs["osml"].data.metrics["result/accuracy/overall"])
-    dropped = runs[study.finals[0]]
-    assert (dropped.info.status, dropped.data.tags["in_sweep"]) == ("KILLED", "false")
+    dropped = client_of(store).get_run(before[study.finals[0]].info.run_id)
+    assert (dropped.info.lifecycle_stage, dropped.data.tags["in_sweep"]) == ("deleted", "false")
+
+
+def test_a_users_edits_stay_while_our_own_values_still_change(store, study):
+    sync(store)
+    client, ids = client_of(store), {key: run.info.run_id for key, run in runs_of(store).items()}
+    client.update_run(ids[study.winner], name="the good one")
+    for name in ("notes", "winner.mine"):
+        client.set_tag(ids["osml"], name, "by hand")
+    client.delete_tag(ids["osml"], "winner.trial_id")
+    client.log_metric(ids["osml"], "mine", 1.0)
+    client.delete_run(ids[study.finals[1]])
+    sweep = store.sweep()
+    sweep.experiments[0].notes = ["Changed."]
+    store.save_sweep(sweep)
+    assert sync(store) == ""
+    runs = runs_of(store)
+    assert study.finals[1] not in runs
+    assert runs[study.winner].info.run_name == "the good one"
+    assert runs[study.winner].data.tags["notes"] == "Changed."
+    tags = runs["osml"].data.tags
+    assert (tags["notes"], tags["winner.mine"]) == ("by hand", "by hand")
+    assert "winner.trial_id" not in tags
+    assert runs["osml"].data.metrics["mine"] == 1
+
+    client.delete_experiment(experiment := runs["osml"].info.experiment_id)
+    assert "its experiment was deleted there" in sync(store)
+    assert client.get_experiment(experiment).lifecycle_stage == "deleted"
+
+
+def test_edits_in_a_released_database_stay_too(store, study):
+    sync(store)
+    with closing(sqlite3.connect(store.folder / "mlflow.db")) as database, database:
+        database.execute("DELETE FROM tags WHERE key = 'metatrail.written'")
+        parent = "SELECT run_uuid FROM tags WHERE value = 'stream/osml'"
+        database.execute(f"DELETE FROM tags WHERE key LIKE '%.created' AND run_uuid IN ({parent})")
+    run_id = runs_of(store)["osml"].info.run_id
+    client_of(store).update_run(run_id, name="renamed")
+    sweep = store.sweep()
+    sweep.experiments[0].fingerprint = "f00d"
+    store.save_sweep(sweep)
+    for _ in range(2):
+        assert sync(store) == ""
+        assert runs_of(store)["renamed"].info.run_id == run_id
+
+
+def test_an_older_mlflows_database_is_upgraded_with_its_edits(store):
+    from alembic import command
+    from mlflow.store.db.utils import _get_alembic_config
+
+    sync(store)
+    client_of(store).update_run(runs_of(store)["osml"].info.run_id, name="renamed")
+    newest = query(store, "SELECT * FROM alembic_version")
+    command.downgrade(_get_alembic_config(sqlite_uri(store.folder / "mlflow.db")), "-1")
+    assert query(store, "SELECT * FROM alembic_version") != newest
+    assert sync(store) == ""
+    assert query(store, "SELECT * FROM alembic_version") == newest
+    assert "renamed" in runs_of(store)
+
+
+def test_a_deleted_artifact_is_made_again_and_an_outdated_one_goes(tmp_path):
+    store = stored_sweep(tmp_path, {"stream": ["osml"]})
+    write_report(store)
+    sync(store)
+    before = sorted(store.folder.glob("artifacts/**/*.*"))
+    for name in ("block_graph.svg", "stream-results.tex"):
+        for path in (path for path in before if path.name == name):
+            path.unlink()
+    sync(store)
+    assert sorted(store.folder.glob("artifacts/**/*.*")) == before
+    sweep = store.sweep()
+    sweep.studies[0].search, sweep.studies[0].winner = [], None
+    store.save_sweep(sweep)
+    write_report(store)
+    sync(store)
+    assert not list(store.folder.glob("artifacts/**/stream-search.*"))
+
+
+def test_a_database_elsewhere_learns_where_the_artifacts_have_moved(store, tmp_path):
+    uri = sqlite_uri(tmp_path / "lab.db")
+    sync(store, uri)
+    moved = Store(store.folder.rename(tmp_path / "moved"))
+    assert sync(moved, uri) == ""
+    assert not store.folder.exists()
+    runs = MlflowClient(uri).search_runs(["1"])
+    assert all("block_graph.svg" in artifacts(run) for run in runs) and runs
 
 
 def test_a_damaged_trial_or_artifact_store_holds_up_nothing_else(store, study):

@@ -1,0 +1,61 @@
+"""Where MLflow's runs go, refused before any training if MLflow could not use it."""
+
+import os
+import re
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.overrides import Flat, without_credentials
+
+VARIABLE = "MLFLOW_TRACKING_URI"
+SERVERS = ("http", "https", "databricks")
+DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+
+
+def chosen_uri(given: Flat) -> Any:
+    """The key, or else MLflow's own variable. None stands for OUT/mlflow.db."""
+    uri = given.get("tracking_uri", os.environ.get(VARIABLE) or None)
+    if isinstance(uri, str) and re.match("sqlite:///[^/]", uri):  # `ui` may start elsewhere
+        return f"sqlite:///{quote(str(Path.cwd()))}/{uri.removeprefix('sqlite:///')}"
+    return uri
+
+
+def check_uri(uri: str | None) -> None:
+    if uri and (fault := _fault(uri)):
+        key = "tracking_uri" if os.environ.get(VARIABLE) != uri else VARIABLE
+        raise Refusal(
+            f"{key}={without_credentials(uri)} {fault}.\n"
+            "Mend it, or add tracking_uri=null to keep MLflow's runs in the sweep's folder."
+        )
+
+
+def _fault(uri: str) -> str:
+    scheme, _, rest = uri.partition("://")
+    if rest and scheme.partition("+")[0] in DATABASES:
+        return _database_fault(uri)
+    if uri == "databricks" or (rest and scheme in SERVERS):
+        return ""
+    if rest and entry_points(group="mlflow.tracking_store", name=scheme):
+        return ""
+    return "is neither a server (https://HOST) nor a database (sqlite:///FILE)"
+
+
+def _database_fault(uri: str) -> str:
+    from sqlalchemy import make_url
+    from sqlalchemy.exc import ArgumentError
+
+    try:
+        url = make_url(uri)
+        url.get_dialect().import_dbapi()
+    except (ArgumentError, ValueError):  # whose text would repeat a password
+        return "is no address of a database"
+    except ImportError as error:
+        return f"needs the driver {error.name}, which is not installed"
+    if url.get_backend_name() != "sqlite":
+        return ""
+    file = Path(url.database or "").absolute()
+    nearest = next(path for path in (file, *file.parents) if path.exists())
+    return "" if os.access(nearest, os.W_OK) and not file.is_dir() else "cannot be written"
