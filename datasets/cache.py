@@ -58,9 +58,18 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def is_writable(path: Path) -> bool:
+    """Now, or once it has been made."""
+    return os.access(nearest_existing(path), os.W_OK)
+
+
 def free_bytes(folder: Path) -> int:
     """On the disk where the folder is, or will be."""
-    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def require_room(folder: Path, needed: int, purpose: str) -> None:

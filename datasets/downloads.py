@@ -1,11 +1,10 @@
 """Finds a named data set's files, and downloads those that are missing."""
 
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from metatrail.datasets.cache import locked
+from metatrail.datasets.cache import is_writable, locked
 from metatrail.datasets.records import Request
 from metatrail.datasets.specs import DataError
 
@@ -30,7 +29,7 @@ def fetch(request: Request, folder: str, remote: Remote) -> Path:
             return path
     import pooch
 
-    path = next(filter(_is_writable, candidates), candidates[-1])
+    path = next(filter(is_writable, candidates), candidates[-1])
     causes = []
     with locked(request.cache / "downloads" / f"{folder}-{remote.name}"):
         for mirror in remote.mirrors:
@@ -49,7 +48,3 @@ def fetch(request: Request, folder: str, remote: Remote) -> Path:
         f"Cannot download {remote.name}: {'; '.join(causes)}.\n"
         f"Run the command again, or put the file at {candidates[0]}."
     )
-
-
-def _is_writable(path: Path) -> bool:
-    return os.access(next(parent for parent in path.parents if parent.exists()), os.W_OK)

@@ -42,7 +42,7 @@ class Handover:
         for folder, target in self._stray_models(new).items():
             if not target.startswith(self.archive):
                 lines.append(
-                    f"{place}/{folder} is not this sweep's, and moves to {place}/{target}."
+                    f"{place}/{folder} is not what this sweep exports, so it moves to {place}/{target}."
                 )
         return lines
 
@@ -81,7 +81,8 @@ class Handover:
             else:
                 self.store.move(folder, target)
         return [
-            f"{folder} is not this sweep's, and has moved to {moves[folder]}." for folder in moves
+            f"{folder} is not what this sweep exports, so it has moved to {moves[folder]}."
+            for folder in moves
         ]
 
     def _stray_models(self, new: Sweep) -> dict[str, str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from metatrail.datasets import catalog
+from metatrail.datasets.cache import is_writable
 from metatrail.datasets.catalog import Survey
 from metatrail.datasets.files import is_our_own
 from metatrail.orchestrator import joining
@@ -33,6 +34,8 @@ def check_folder(store: Store) -> None:
 
 def check_places(config: Config, store: Store) -> None:
     check_folder(store)
+    if not (store.bucket or is_writable(store.folder)):
+        raise Refusal(f"Cannot write to {store.folder}. Choose another out=.")
     check_uri(config.running.tracking_uri)
     # Listings pass over a sweep's folder, so it must not be one that holds the user's images.
     images, out = config.running.images, store.folder

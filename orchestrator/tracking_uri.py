@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from metatrail.datasets.cache import is_writable
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.overrides import Flat, without_credentials
 
@@ -57,5 +58,4 @@ def _database_fault(uri: str) -> str:
     if url.get_backend_name() != "sqlite":
         return ""
     file = Path(url.database or "").absolute()
-    nearest = next(path for path in (file, *file.parents) if path.exists())
-    return "" if os.access(nearest, os.W_OK) and not file.is_dir() else "cannot be written"
+    return "" if is_writable(file) and not file.is_dir() else "cannot be written"
