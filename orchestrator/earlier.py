@@ -42,7 +42,7 @@ class Handover:
         for folder, target in self._stray_models(new).items():
             if not target.startswith(self.archive):
                 lines.append(
-                    f"{place}/{folder} is not what this sweep exports, so it moves to {place}/{target}."
+                    f"{place}/{folder} is not what this sweep exports, so it moves to {target}."
                 )
         return lines
 
