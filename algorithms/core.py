@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -96,6 +96,7 @@ class Task:
     rows: NDArray[np.int64]
     labels: NDArray[np.int64]  # 0 to ways - 1, one for each row
     ways: int
+    domain: str | None = None  # told to an oracle, and to no other learner
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -112,7 +113,7 @@ class Task:
         return turns
 
     def subset(self, positions: NDArray[Any]) -> "Task":
-        return Task(self.pool, self.rows[positions], self.labels[positions], self.ways)
+        return replace(self, rows=self.rows[positions], labels=self.labels[positions])
 
     def first(self, size: int) -> "Task":
         """At most `size` images. Classes take turns, so a small one keeps its share."""
@@ -186,6 +187,13 @@ class Learner(Protocol[Lesson, Examples]):
 
 OnlineLearner = Learner[Sequence[Task], Task]
 EpisodicLearner = Learner[Episodes, Batch]
+
+
+def can_recall(learner: object) -> bool:
+    """Whether it has `recall(state, task, place, key)`: `adapt` for the task at an earlier place in
+    the stream, with that task's head and pathway. One that predates its `adapt` does not count."""
+    defined = (vars(each).keys() & {"adapt", "recall"} for each in type(learner).__mro__)
+    return "recall" in next(filter(None, defined))
 
 
 @runtime_checkable

@@ -277,6 +277,11 @@ def select(weights: Weights, *prefixes: str) -> Weights:
     return {name: value for name, value in weights.items() if name.startswith(prefixes)}
 
 
+def under(weights: Weights, prefix: str) -> Weights:
+    """Those with the prefix, by the rest of their names."""
+    return {name.removeprefix(prefix): value for name, value in select(weights, prefix).items()}
+
+
 def without(weights: Weights, *prefixes: str) -> Weights:
     return {name: value for name, value in weights.items() if not name.startswith(prefixes)}
 

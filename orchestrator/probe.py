@@ -54,9 +54,13 @@ def online_cost(spec: TrialSpec, source: str | None, noise: Data) -> Cost:
     for step in range(2):
         tasks, started = stream.tasks[: step + 1], time.process_time()
         state, _ = learner.learn(state, tasks, key)
+        learned = time.process_time()
         learner.adapt(state, tasks[-1], key)
+    adapting = (time.process_time() - learned) * scale * spec.steps
     seconds = (time.process_time() - started) * scale * spec.steps
-    return Cost(seconds, seconds * (1 + len(spec.learner.variants)), len(pack(state)), peak_bytes())
+    reviews = (training.reviews + 1) / 2 if training.reviews else 0  # in passes over the stream
+    final = seconds + adapting * (len(spec.learner.variants) + reviews)
+    return Cost(seconds, final, len(pack(state)), peak_bytes())
 
 
 def few_shot_cost(spec: TrialSpec, source: str | None, noise: Data) -> Cost:

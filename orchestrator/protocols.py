@@ -9,8 +9,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task
+from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task, can_recall
 from metatrail.algorithms.episodic.running import has_one_body
 from metatrail.algorithms.metering import meter
 from metatrail.algorithms.networks import Network, per_task
@@ -27,7 +28,7 @@ from metatrail.orchestrator.records import (
     Result,
     TrialSpec,
 )
-from metatrail.orchestrator.scoring import score_episodes, score_of, task_accuracy
+from metatrail.orchestrator.scoring import score_episodes, score_of, task_marks
 
 WITHIN_ALPHABET = "episodes=within_alphabet"  # a variant of the test, which every learner takes
 PROFICIENT = 90.0  # the accuracy by which OSML's paper measures sample efficiency
@@ -61,31 +62,35 @@ class OnlineProtocol:
         self.network = network
         self.split: Split = "test" if spec.phase == "final" else "validation"
         self.stream = stream(data, spec.data.spec, spec.seed, self.split, network.device)
-        self.tasks = [scored.train for scored in self.stream]
+        told = getattr(learner, "is_oracle", False)
+        self.tasks = [
+            replace(each.train, domain=each.domain if told else None) for each in self.stream
+        ]
+        reviews = spec.training.reviews if spec.phase == "final" else 0
+        self.review_steps = {-(-spec.steps * n // reviews) for n in range(1, reviews + 1)}
 
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         current, seen = self.stream[progress.step], self.tasks[: progress.step + 1]
         with counted(progress, self.spec, self.network.device):
             learned, metrics = self.learner.learn(state, seen, key / "learn")
-            reached = self.accuracy(self.learner, learned, current.train, current.held_out, key)
+            marks = self.marks(self.learner, learned, current.train, current.held_out, key)
+            reached = percent(marks)
         name = f"{self.split}_accuracy"
         score = fmean([*(point.metrics[name] for point in progress.curve), reached])
         found = {**metrics, name: reached, f"mean_{name}": score}
 
         if self.spec.phase == "final":
-            measured = {("", "accuracy"): reached}
+            progress.test_rows.append(current.held_out.rows.tolist())
+            record_marks(progress, "", current.domain, marks)
             for variant, options in self.spec.learner.variants.items():
                 departed = replace(self.learner, **options)
-                measured[variant, "accuracy"] = self.accuracy(
-                    departed, learned, current.train, current.held_out, key
-                )
+                marks = self.marks(departed, learned, current.train, current.held_out, key)
+                record_marks(progress, variant, current.domain, marks)
             if self.ladder:
                 needed = self.samples_needed(state, seen, current.held_out, reached, key)
-                measured["", "samples_to_90"] = needed or len(current.train)  # censored
-                measured["", "missed_90"] = 0.0 if needed else 100.0
-            for (variant, metric), value in measured.items():
-                for setting in {"overall": None, current.domain or "overall": None}:
-                    result_for(progress, variant, setting, metric).values.append(value)
+                censored = needed or len(current.train)
+                record(progress, "", current.domain, "samples_to_90", censored)
+                record(progress, "", current.domain, "missed_90", 0.0 if needed else 100.0)
 
         progress.task_names.append(current.name)
         progress.task_domains.append(current.domain)
@@ -93,9 +98,9 @@ class OnlineProtocol:
             progress.pathways = self.learner.pathways(learned)
         return Stepped(learned, score, found)
 
-    def accuracy(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> float:
+    def marks(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> Tensor:
         predict = learner.adapt(state, train, key / "adapt")
-        return task_accuracy(predict, held_out, whole=self.network.transductive)
+        return task_marks(predict, held_out, whole=self.network.transductive)
 
     def samples_needed(
         self, before: State, seen: list[Task], held_out: Task, with_all: float, key: Key
@@ -105,12 +110,46 @@ class OnlineProtocol:
         for size in sorted(size for size in self.ladder if size < len(task)):
             fewer = task.first(size)
             learned, _ = self.learner.learn(before, [*earlier, fewer], key / "learn")
-            if self.accuracy(self.learner, learned, fewer, held_out, key) >= PROFICIENT:
+            if percent(self.marks(self.learner, learned, fewer, held_out, key)) >= PROFICIENT:
                 return size
         return len(task) if with_all >= PROFICIENT else None
 
+    def review(self, state: State, progress: Progress) -> Iterator[None]:
+        """Score every task so far again, one at a time, skipping those already done."""
+        if not (progress.step in self.review_steps and can_recall(self.learner)):
+            return
+        scores = progress.reviews.setdefault(progress.step, [])
+        for place in range(len(scores), progress.step):
+            # The key of its arrival, so that only what was learned since can change its score.
+            task, key = self.stream[place], Key((self.spec.seed, place, "adapt"))
+            predict = self.learner.recall(state, task.train, place, key)
+            scores.append(percent(task_marks(predict, task.held_out, self.network.transductive)))
+            yield
+
     def finish(self, state: State, progress: Progress) -> Iterator[None]:
-        yield from ()  # every task was scored as it came
+        yield from self.review(state, progress)
+        at_end = progress.reviews.get(progress.step, [])
+        for point, domain, final in zip(
+            progress.curve, progress.task_domains, at_end, strict=False
+        ):
+            record(progress, "", domain, "final_accuracy", final)
+            record(progress, "", domain, "forgetting", point.metrics["test_accuracy"] - final)
+
+
+def percent(marks: Tensor) -> float:
+    return float(marks.mean() * 100)
+
+
+def record(progress: Progress, variant: str, domain: str, metric: str, value: float) -> None:
+    """One task's value, overall and for its domain."""
+    for setting in dict.fromkeys(["overall", domain or "overall"]):
+        result_for(progress, variant, setting, metric).values.append(value)
+
+
+def record_marks(progress: Progress, variant: str, domain: str, marks: Tensor) -> None:
+    record(progress, variant, domain, "accuracy", percent(marks))
+    digits = "".join("1" if mark == 1 else "0" for mark in marks.tolist())
+    result_for(progress, variant, "overall", "accuracy").correct.append(digits)
 
 
 class FewShotProtocol:
@@ -170,6 +209,9 @@ class FewShotProtocol:
     def validate(self, state: State, options: Options, shape: Shape) -> float:
         count = self.training.validation_episodes
         return score_of(self.score(state, options, "validation", shape, count))
+
+    def review(self, state: State, progress: Progress) -> Iterator[None]:
+        yield from ()  # episodes are not met again
 
     def finish(self, state: State, progress: Progress) -> Iterator[None]:
         """Score the test classes, one shape and variant at a time, skipping those already done."""

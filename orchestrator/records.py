@@ -48,6 +48,7 @@ class OnlineTraining(Record):
     finetune_steps: PositiveInt
     finetune_batch_size: PositiveInt
     sample_ladder: list[PositiveInt]  # sizes at which to ask whether a task reaches 90%
+    reviews: NonNegativeInt = 2  # times that a final run scores all its tasks so far again
 
 
 class FewShotTraining(Record):
@@ -137,6 +138,7 @@ class Result(Record):
     metric: str
     values: list[float]  # by task or episode, which are the same for all learners under one seed
     chosen: Options = {}  # the entry of the test grid that won on validation classes
+    correct: list[str] = []  # for a stream's overall accuracy: by task, a 1 or 0 for each test row
 
 
 class Embedding(Record):
@@ -155,6 +157,8 @@ class Progress(Record):
     results: list[Result] = []
     task_names: list[str] = []  # online, in the stream's order
     task_domains: list[str] = []  # empty strings if the stream has a single domain
+    test_rows: list[list[int]] = []  # by task, in a final run: which images it was scored on
+    reviews: dict[int, list[float]] = {}  # after so many tasks: the accuracy on each of them
     pathways: list[list[int]] = []  # by task, then layer; only for learners with a block graph
     embedding: Embedding | None = None
     outcome: Literal["done", "diverged"] | None = None

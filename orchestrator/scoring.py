@@ -1,5 +1,6 @@
 """Scores of a predictor on held-out examples. The labels stay here: a learner never gets them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,8 +38,8 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs - targets).double().square().mean((1, 2))
 
 
-def task_accuracy(predict: Predictor, held_out: Task, whole: bool = False) -> float:
-    """NaN if the outputs have diverged. `whole` keeps the images in one batch."""
+def task_marks(predict: Predictor, held_out: Task, whole: bool = False) -> Tensor:
+    """1 or 0 for each image, or NaN if the outputs have diverged. `whole` keeps one batch."""
     at_once = max(VALUES_AT_ONCE[held_out.pool.device.type] // held_out.pool[0].numel(), 1)
     parts = np.array_split(np.arange(len(held_out)), 1 if whole else -(-len(held_out) // at_once))
     outputs, targets = [], []
@@ -47,7 +48,8 @@ def task_accuracy(predict: Predictor, held_out: Task, whole: bool = False) -> fl
         outputs.append(predict(batch.inputs))
         targets.append(batch.targets)
     joined = torch.cat(outputs, 1)
-    return float("nan" if has_diverged([joined]) else accuracy(joined, torch.cat(targets, 1)))
+    right = joined.argmax(-1) == torch.cat(targets, 1).argmax(-1)
+    return right[0].double() * (math.nan if has_diverged([joined]) else 1)
 
 
 def least_squares(support: Batch, inputs: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
             yield Update(progress.step, score)
 
     while progress.step < spec.steps:
+        for _ in protocol.review(state, progress):
+            yield from update(save=False)
         state, score, metrics = protocol.step(state, progress, key / progress.step)
         progress.step += 1
         if score is not None:

@@ -18,7 +18,7 @@ from metatrail.algorithms.episodic.adaptation import (
     with_test_head,
 )
 from metatrail.algorithms.gradients import Losses, descend, trainable
-from metatrail.algorithms.networks import HeadStart, Network, select, without
+from metatrail.algorithms.networks import HeadStart, Network, select, under, without
 
 
 @dataclass(frozen=True)
@@ -104,5 +104,4 @@ class HML:
 
 def phi(weights: Weights, size: int) -> Weights:
     """The head with `size` outputs, under the names that the network expects."""
-    prefix = f"phi{size}."
-    return {name.removeprefix(prefix): value for name, value in select(weights, prefix).items()}
+    return under(weights, f"phi{size}.")

@@ -150,6 +150,9 @@ class DPM:
         return Losses(gamma * query, kept=kept)
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
-        chosen = state["chosen"][-1]
-        weights = state["components"][chosen]["weights"] | state["heads"][chosen][-1]
+        return self.recall(state, task, -1, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        chosen = state["chosen"][place]
+        weights = state["components"][chosen]["weights"] | state["heads"][chosen][place]
         return self.setup.finetuned(weights, task, self.beta5, key)

@@ -1,9 +1,13 @@
-"""FT, fine-tune: one network, trained on each task in turn, with no replay."""
+"""FT, fine-tune: one network, trained on each task in turn, with no replay.
+
+Beside it, the state keeps each task's own head as `taskN.head.*`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from metatrail.algorithms.core import Key, Metrics, Predictor, Rate, State, Task, Weights
+from metatrail.algorithms.networks import select, under, without
 from metatrail.algorithms.online.setup import Setup
 
 
@@ -15,9 +19,16 @@ class FT:
     def init(self, key: Key) -> State:
         return self.setup.new_weights(key)
 
-    def learn(self, weights: Weights, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
-        weights = weights | self.setup.own_head(weights, tasks[-1], key)
-        return self.setup.finetune(weights, tasks[-1], self.beta5, key), {}
+    def learn(self, state: Weights, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+        weights = without(state, "task")
+        weights |= self.setup.own_head(weights, tasks[-1], key)
+        weights = self.setup.finetune(weights, tasks[-1], self.beta5, key)
+        own = {} if self.setup.shared_head else select(weights, "head.")
+        return state | weights | {f"task{len(tasks) - 1}.{name}": own[name] for name in own}, {}
 
-    def adapt(self, weights: Weights, task: Task, key: Key) -> Predictor:
-        return self.setup.predictor(weights, task, key)  # `learn` was its fine-tune
+    def adapt(self, state: Weights, task: Task, key: Key) -> Predictor:
+        return self.setup.predictor(without(state, "task"), task, key)  # `learn` was its fine-tune
+
+    def recall(self, state: Weights, task: Task, place: int, key: Key) -> Predictor:
+        own = under(state, f"task{place}.") or self.setup.own_head(state, task, key)
+        return self.adapt(state | own, task, key)

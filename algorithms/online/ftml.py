@@ -45,5 +45,8 @@ class FTML:
         )
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
-        weights = state["shared"]["weights"] | state["heads"][-1]
+        return self.recall(state, task, -1, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        weights = state["shared"]["weights"] | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)

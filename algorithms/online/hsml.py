@@ -104,7 +104,10 @@ class HSML:
         return shared(customise(per_task(weights, 1), support)[0])
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
-        weights = self.start_for(state["shared"]["weights"], task, key) | state["heads"][-1]
+        return self.recall(state, task, -1, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        weights = self.start_for(state["shared"]["weights"], task, key) | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)
 
 

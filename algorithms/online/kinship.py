@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.spatial.distance import squareform
-from sklearn.metrics import silhouette_score
 from torch import Tensor
 from torch.nn import functional
 
@@ -49,6 +48,12 @@ def texture(images: Tensor) -> Tensor:
     variances, axes = torch.linalg.eigh(patches.covariance[0].double())
     logarithm: Tensor = (axes * (variances + NOISE).log()) @ axes.T
     return logarithm.flatten().to(images)
+
+
+def shareable(setup: Setup, signatures: list[Tensor]) -> list[Tensor]:
+    """Mean images of few examples would show them."""
+    shows_images = setup.shared_head and setup.network.convolutional
+    return list(map(sketch, signatures)) if shows_images else signatures
 
 
 def sketch(signature: Tensor) -> Tensor:
@@ -96,6 +101,8 @@ def clustering(apart: Distances, cuts: NDArray[np.int_]) -> float:
     """The best silhouette of any cut: near 1 for tight, distant clusters, and 0 for none."""
     if len(apart) < FEWEST:
         return 0.0
+    from sklearn.metrics import silhouette_score  # slow to import
+
     by_count = {len(set(cut)): cut for cut in cuts}
     counts = range(2, min(len(apart), MOST_CLUSTERS + 1))
     return max(float(silhouette_score(apart, by_count[n], metric="precomputed")) for n in counts)

@@ -25,3 +25,6 @@ class NT:
         weights = self.setup.new_weights(key)
         weights |= self.setup.own_head(weights, task, key)
         return self.setup.finetuned(weights, task, self.beta5, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        return self.adapt(state, task, key)

@@ -35,7 +35,7 @@ class OSML:
     meta_steps: int  # N_meta
     meta_batch: int  # the K of eq. 6
     inner_steps: int
-    routing: Literal["search", "fixed", "random"] = "search"  # the last two are controls
+    routing: Literal["search", "fixed", "random", "oracle"] = "search"  # the others are controls
     novel: Literal["random", "copy"] = "random"  # a copy is of the last task's block, with noise
     margin: float = 0.0  # by which a novel block's o must lead
     search_moves_graph: bool = False  # eq. 5 to the letter: the search changes every block
@@ -52,7 +52,9 @@ class OSML:
 
     def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
         graph, task = [list(blocks) for blocks in state["graph"]], tasks[-1]
-        if self.routing == "search" and state["pathways"]:
+        if task.domain is not None and state["pathways"]:
+            pathway = self.by_domain(graph, state["pathways"], tasks, key / "domain")
+        elif self.routing in ("search", "oracle") and state["pathways"]:
             pathway = self.search(graph, state["pathways"][-1], task, key / "search")  # line 5
         else:  # the first task has nothing to choose from
             random = (key / "pathway").generator()
@@ -94,6 +96,22 @@ class OSML:
         if self.search_moves_graph and self.setup.shared_head:
             graph[-1][0] = {**graph[-1][0], "weights": select(scratch["weights"], "head.")}
         return pathway
+
+    @property
+    def is_oracle(self) -> bool:
+        return self.routing == "oracle"
+
+    def by_domain(
+        self, graph: Graph, pathways: list[Pathway], tasks: Sequence[Task], key: Key
+    ) -> Pathway:
+        """The oracle's routing: one pathway for each true domain, grown when that first comes."""
+        for earlier, pathway in zip(tasks, pathways, strict=False):
+            if earlier.domain == tasks[-1].domain:
+                return list(pathway)
+        for layer, blocks in enumerate(graph[: self.setup.network.depth]):
+            last_used = blocks[pathways[-1][layer]]["weights"]
+            blocks.append(trainable(self.novel_block(last_used, layer, key / layer)))
+        return [len(blocks) - 1 for blocks in graph]
 
     def novel_block(self, last_used: Weights, layer: int, key: Key) -> Weights:
         network = self.setup.network
@@ -151,7 +169,10 @@ class OSML:
         return Losses(network.loss(adapted, episodes.query), kept=kept)
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
-        weights = along(state["graph"], state["pathways"][-1]) | state["heads"][-1]
+        return self.recall(state, task, -1, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        weights = along(state["graph"], state["pathways"][place]) | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)  # eq. 7
 
     def pathways(self, state: State) -> list[Pathway]:

@@ -180,14 +180,21 @@ class OSMLPlus:
         ]
 
     def adapt(self, state: State, task: Task, key: Key) -> Predictor:
-        body = state["bodies"][state["groups"][-1]]
+        return self.recall(state, task, len(state["groups"]) - 1, key)
+
+    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+        body = state["bodies"][state["groups"][place]]
+        if place in state["places"]:
+            classes = state["classes"][state["places"].index(place)]
+        else:  # it has left the buffer, and its directions with it
+            classes = self.imprint(body, task, None, key)
         with torch.no_grad():
             inputs = self.setup.sample(task, key / "statistics").inputs
             features = self.setup.network.features(per_task(body, 1), inputs)[0]
         # The linear head that gives the same labels, and for a typical image the same logits.
         centre = features.mean(0)
         length = (features - centre).norm(dim=-1).mean().clamp(min=1e-3)
-        head = normalize(state["classes"][-1], dim=-1) * self.contrast / length
+        head = normalize(classes, dim=-1) * self.contrast / length
         weights = body | {"head.weight": head, "head.bias": -head @ centre}
         if self.finetune or not self.meta_steps:
             return self.setup.finetuned(weights, task, self.beta5, key)
@@ -200,6 +207,4 @@ class OSMLPlus:
         return list(state["places"])
 
     def for_sharing(self, state: State) -> State:
-        if not (self.setup.shared_head and self.setup.network.convolutional):
-            return state
-        return {**state, "signatures": list(map(kinship.sketch, state["signatures"]))}
+        return state | {"signatures": kinship.shareable(self.setup, state["signatures"])}

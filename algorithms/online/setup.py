@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Predictor, Task, Weights, join_batches
 from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
@@ -76,9 +78,17 @@ class Setup:
             Episodes(join_batches(supports), join_batches(queries)), key
         )
 
-    def replay(self, tasks: Sequence[Task], among: Sequence[int], count: int, key: Key) -> Replay:
-        """Draw `count` of the tasks whose places are `among`, uniformly."""
-        picks = [among[n] for n in key.generator().integers(len(among), size=count)]
+    def replay(
+        self,
+        tasks: Sequence[Task],
+        among: Sequence[int],
+        count: int,
+        key: Key,
+        chances: NDArray[np.float64] | None = None,
+    ) -> Replay:
+        """Draw `count` of the tasks whose places are `among`: uniformly, or by `chances`."""
+        shares = None if chances is None else chances / chances.sum()
+        picks = [among[n] for n in key.generator().choice(len(among), count, p=shares)]
         return Replay(picks, self.episodes([tasks[pick] for pick in picks], key))
 
     def adapted_loss(

@@ -1,5 +1,7 @@
 """The statistics of a stored sweep: means, intervals, ranks and paired differences."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +13,15 @@ from metatrail.orchestrator.records import Experiment, Study, Trial
 from metatrail.orchestrator.store import Store
 
 OVERALL = "overall"
+NORMAL_95 = 1.96
 EDGE = 0.05  # the share of a range, at either end, that counts as its edge
 
-BySeed = dict[int, list[float]]
-"""For each seed, one value for each task or episode."""
+
+class BySeed(dict[int, list[float]]):
+    """For each seed, one value for each task or episode."""
+
+    influence: dict[int, float] | None = None
+    """How far each test image moves the mean, where all seeds are scored on the same ones."""
 
 
 class Measure(NamedTuple):
@@ -25,7 +32,7 @@ class Measure(NamedTuple):
 
 class Estimate(NamedTuple):
     mean: float
-    ci95: float | None  # half the width of a Student t interval; None for a single value
+    ci95: float | None  # half the width of the interval; None for a single value
     n: int
 
 
@@ -45,16 +52,47 @@ def interval(values: Sequence[float]) -> Estimate:
 
 
 def over_seeds(values: BySeed) -> Estimate:
-    return interval([mean(of_seed) for of_seed in values.values()])
+    """Seeds that share their test images share that sample's error, so it is added."""
+    found = interval([mean(of_seed) for of_seed in values.values()])
+    if found.ci95 is None or values.influence is None:
+        return found
+    sampling = NORMAL_95 * math.hypot(*values.influence.values())
+    return found._replace(ci95=math.hypot(found.ci95, sampling))
+
+
+def influence(finals: Sequence[Trial], measure: Measure) -> dict[int, float] | None:
+    """Of each test image on a stream's accuracy. None unless every run has kept its answers."""
+    found: dict[int, float] = defaultdict(float)
+    for trial in finals:
+        progress = trial.progress
+        answers = [
+            r.correct for r in progress.results if r.variant == measure.variant and r.correct
+        ]
+        if not answers or len(answers[0]) != progress.step:
+            return None
+        tasks = zip(progress.task_domains, progress.test_rows, answers[0], strict=True)
+        own = [
+            (rows, marks) for domain, rows, marks in tasks if measure.setting in (OVERALL, domain)
+        ]
+        for rows, marks in own:
+            share, weight = marks.count("1") / len(rows), 100 / (len(finals) * len(own) * len(rows))
+            for row, mark in zip(rows, marks, strict=True):
+                found[row] += (int(mark) - share) * weight
+    return dict(found)
 
 
 def paired(ours: BySeed, theirs: BySeed) -> BySeed:
     """Differences on the same tasks of the same seeds."""
-    return {
-        seed: [a - b for a, b in zip(values, theirs[seed], strict=True)]
+    gaps = BySeed(
+        (seed, [a - b for a, b in zip(values, theirs[seed], strict=True)])
         for seed, values in ours.items()
         if len(theirs.get(seed, ())) == len(values)
-    }
+    )
+    if ours.influence and theirs.influence:
+        gaps.influence = {
+            row: x - theirs.influence.get(row, 0) for row, x in ours.influence.items()
+        }
+    return gaps
 
 
 def _stacked(learners: Sequence[BySeed]) -> dict[int, np.ndarray]:
@@ -65,7 +103,7 @@ def _stacked(learners: Sequence[BySeed]) -> dict[int, np.ndarray]:
 
 def ranks(learners: Sequence[BySeed]) -> list[BySeed]:
     """Each learner's rank on each task: 1 for the highest value, with ties averaged."""
-    found: list[BySeed] = [{} for _ in learners]
+    found: list[BySeed] = [BySeed() for _ in learners]
     for seed, values in _stacked(learners).items():
         for of_learner, own in zip(found, values, strict=True):
             of_learner[seed] = ((values > own).sum(0) + ((values == own).sum(0) + 1) / 2).tolist()
@@ -103,7 +141,10 @@ class Outcome:
             for result in trial.progress.results:
                 if result.values:
                     measure = Measure(result.variant, result.setting, result.metric)
-                    found.setdefault(measure, {})[trial.spec.seed] = result.values
+                    found.setdefault(measure, BySeed())[trial.spec.seed] = result.values
+        for measure, values in found.items():
+            if measure.metric == "accuracy":
+                values.influence = influence(self.finals, measure)
         return {measure: found[measure] for measure in sorted(found, key=_reading_order)}
 
     @property
@@ -148,7 +189,11 @@ class Comparison:
     def intervals(self) -> str:
         """What `estimate` does, in words."""
         if self.seeds > 1:
-            return f"± is a 95% interval over {self.seeds} seeds."
+            main = (o.values.get(Measure("", OVERALL, "accuracy"), BySeed()) for o in self.finished)
+            images = (
+                ", and for accuracy also over test images" if all(v.influence for v in main) else ""
+            )
+            return f"± is a 95% interval over {self.seeds} seeds{images}."
         unit = "tasks" if self.experiment.kind == "online" else "episodes"
         return f"One seed: ± is a 95% interval over {unit}, blind to how seeds differ."
 

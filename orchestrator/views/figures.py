@@ -36,7 +36,7 @@ def learning_charts(comparison: Comparison) -> list[Chart]:
 
 def along_the_stream(comparison: Comparison) -> list[Chart]:
     def accuracy(outcome: Outcome) -> BySeed:
-        return outcome.values.get(ONLINE_ACCURACY, {})
+        return outcome.values.get(ONLINE_ACCURACY, BySeed())
 
     def each_task(outcome: Outcome) -> list[Mark]:
         return _numbered(_seed_means(accuracy(outcome)))
@@ -57,6 +57,25 @@ def along_the_stream(comparison: Comparison) -> list[Chart]:
         )
         lost = Axis("points of accuracy lost")
         charts.append(Chart(f"Regret against {best.learner}", TASK, lost, regrets, note))
+    return charts
+
+
+def task_by_time(comparison: Comparison) -> list[Chart]:
+    """Each task's accuracy when it came, and at each later review."""
+    charts = []
+    for outcome in comparison.finished:
+        runs = [trial.progress for trial in outcome.finals]
+        lines = {"on arrival": outcome.values.get(ONLINE_ACCURACY, BySeed())}
+        for step in sorted(set.intersection(*(set(run.reviews) for run in runs))):
+            lines[f"after task {step}"] = BySeed(enumerate(run.reviews[step] for run in runs))
+        series = [
+            Series(label, colour(n), _numbered(_seed_means(values)))
+            for n, (label, values) in enumerate(lines.items())
+        ]
+        if series[1:]:
+            charts.append(
+                Chart(outcome.learner, TASK, ACCURACY, series, "Means over seeds.", SMALL)
+            )
     return charts
 
 
@@ -89,12 +108,13 @@ def against_compute(comparison: Comparison) -> list[Chart]:
     if not comparison.finished:
         return []
     online = comparison.experiment.kind == "online"
-    settings = [OVERALL] if online else comparison.settings
 
     def pooled(outcome: Outcome) -> Estimate | None:
         """A seed's episodes of every shape, together."""
-        values: BySeed = {}
-        for setting in settings:
+        if online:
+            return comparison.estimate(outcome.values.get(ONLINE_ACCURACY))
+        values = BySeed()
+        for setting in comparison.settings:
             for seed, own in outcome.values.get(
                 Measure("", setting, comparison.metric), {}
             ).items():

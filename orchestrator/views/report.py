@@ -77,6 +77,7 @@ def _chapter(store: Store, comparison: Comparison) -> Chapter:
     sections = [
         Section("Results", _filled(results[:1]), figures.learning_charts(comparison)),
         Section("Comparisons", _filled(results[1:])),
+        Section("Forgetting", charts=figures.task_by_time(comparison)),
         *_graphs(comparison),
         Section("Compute", charts=figures.against_compute(comparison)),
         Section(

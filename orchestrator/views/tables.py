@@ -8,6 +8,7 @@ from statistics import fmean
 from metatrail.orchestrator.records import Trial, Value
 from metatrail.orchestrator.views.analysis import (
     OVERALL,
+    BySeed,
     Comparison,
     Measure,
     Outcome,
@@ -31,7 +32,7 @@ def result_tables(comparison: Comparison) -> list[Table]:
         return []
     makers: list[Callable[[Comparison], Table]] = [main_results, differences]
     if comparison.experiment.kind == "online":
-        makers += [rank_and_regret, graphs, capacity, sample_efficiency]
+        makers += [rank_and_regret, forgetting, graphs, capacity, sample_efficiency]
     else:
         makers += [error_ratios, omega_ablation, adaptations]
     return [table for make in makers if (table := make(comparison)).rows]
@@ -94,7 +95,7 @@ def rank_and_regret(comparison: Comparison) -> Table:
         for outcome, rank in zip(outcomes, all_ranks, strict=True):
             regret = paired(best.values[ONLINE_ACCURACY], outcome.values[ONLINE_ACCURACY])
             # Scaled so that the mean over tasks is their sum.
-            total = {seed: [len(gaps) * gap for gap in gaps] for seed, gaps in regret.items()}
+            total = BySeed((seed, [len(gaps) * x for x in gaps]) for seed, gaps in regret.items())
             rows.append([outcome.learner, *map(comparison.estimate, [rank, regret, total])])
     caption = (
         "Ranks are by task, with ties averaged. Regret is the points of accuracy lost to "
@@ -102,6 +103,22 @@ def rank_and_regret(comparison: Comparison) -> Table:
     )
     header = ["learner", "average rank", "regret per task", "total regret"]
     return Table("ranks", "average rank and regret", header, rows, caption)
+
+
+def forgetting(comparison: Comparison) -> Table:
+    rows: list[list[Cell]] = []
+    for outcome in comparison.finished:
+        metrics = ("accuracy", "final_accuracy", "forgetting")
+        values = [outcome.values.get(Measure("", OVERALL, metric)) for metric in metrics]
+        if values[1]:
+            rows.append([outcome.learner, *map(comparison.estimate, values)])
+    caption = (
+        "At the end each task is scored again as on its arrival, with its own head and pathway. A "
+        "learner that fine-tunes a copy does so again. Forgetting is the first score minus the "
+        f"last, so it is negative where later tasks have helped. {comparison.intervals}"
+    )
+    header = ["learner", "on arrival (%)", "at the end (%)", "forgetting"]
+    return Table("forgetting", "what the stream has kept", header, rows, caption)
 
 
 def sample_efficiency(comparison: Comparison) -> Table:
@@ -137,7 +154,7 @@ def graphs(comparison: Comparison) -> Table:
     header = ["learner", "most blocks in a layer", "adjusted Rand index", "lowest of any seed"]
     caption = (
         "At the end of the stream. The index is 1 if two tasks share a pathway exactly when they "
-        "share a domain, and about 0 if pathways are random. No learner is told the domains."
+        "share a domain, and about 0 if pathways are random. Only an oracle is told the domains."
     )
     return Table("graphs", "pathways and domains", header, rows, caption)
 
@@ -233,7 +250,9 @@ def _paired_table(
     bold = set()
     for r, (ours, theirs) in enumerate(pairs):
         gaps = [
-            comparison.estimate(paired(ours.values.get(m, {}), theirs.values.get(m, {})))
+            comparison.estimate(
+                paired(ours.values.get(m, BySeed()), theirs.values.get(m, BySeed()))
+            )
             for m in measures
         ]
         rows.append([ours.learner, theirs.learner, *gaps])

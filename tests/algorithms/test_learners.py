@@ -21,6 +21,7 @@ from toy_problems import (
 from metatrail.algorithms import gradients
 from metatrail.algorithms.accelerate import Replayer
 from metatrail.algorithms.core import Key
+from metatrail.algorithms.online import joint
 from metatrail.algorithms.recorders import record_on_cpu
 from metatrail.datasets.specs import Shape
 from metatrail.orchestrator import roster
@@ -183,3 +184,47 @@ def test_trained_three_way_and_tested_at_other_way_counts(name):
     results = last_update(changed(spec_of(name), phase="final"), few_shot_data()).progress.results
     assert [each.setting for each in results if not each.variant] == ["2w1s", "3w1s", "7w1s"]
     assert {each.setting for each in results if each.variant == "head=trained"} <= {"3w1s"}
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_an_earlier_task_is_recalled_with_its_own_head(name):
+    """With hardly any fine-tune, another task's head would be at chance."""
+    spec = toy_spec(name, "network.width=16", "training.reviews=3", phase="final")
+    progress = last_update(with_options(spec, beta5=1e-6)).progress
+    found = {result.metric: result.values for result in progress.results if not result.variant}
+    assert {step: len(scores) for step, scores in progress.reviews.items()} == {2: 2, 4: 4, 5: 5}
+    assert found["final_accuracy"] == progress.reviews[5]
+    assert found["forgetting"] == list(np.subtract(found["accuracy"], found["final_accuracy"]))
+    assert found["forgetting"][-1] == 0
+    assert np.mean(found["final_accuracy"][:-1]) > 60
+    assert not name.startswith("nt") or not any(found["forgetting"])
+
+
+def test_one_network_forgets_tasks_that_conflict():
+    data = stream_data(shared_labels=True)
+    data.classes[:] = [c._replace(name=str((n + n // 3) % 3)) for n, c in enumerate(data.classes)]
+    spec = toy_spec("ft", "training.finetune_steps=30", data=data, phase="final")
+    results = last_update(with_options(spec, beta5=0.03), data).progress.results
+    assert np.mean(next(each.values for each in results if each.metric == "forgetting")) > 40
+
+
+def test_only_the_oracle_is_told_the_domains_and_it_routes_by_them():
+    data = stream_data(shared_labels=True)
+    data.classes[:] = [c._replace(domain="abaca"[n // 3]) for n, c in enumerate(data.classes)]
+    progress = last_update(toy_spec("osml_oracle", data=data), data).progress
+    blocks = list(dict.fromkeys(progress.task_domains))
+    assert progress.pathways == [[blocks.index(each)] * 2 for each in progress.task_domains]
+    spec = toy_spec("osml", data=data)
+    network = build_network(spec, "cpu")
+    tasks = OnlineProtocol(spec, build_learner(spec, network), network, data).tasks
+    assert {task.domain for task in tasks} == {None}
+
+
+def test_focused_replay_keeps_to_the_tasks_that_look_like_the_new_one(monkeypatch):
+    data, picked = stream_data(shared_labels=True), []
+    data.inputs[:120] = 255 - data.inputs[:120]
+    data = replace(data, ordered=True)
+    monkeypatch.setattr(joint, "store_heads", lambda heads, picks, _: picked.append(picks))
+    for name in ("joint", "joint_focused"):
+        last_update(toy_spec(name, "learner.all.meta_steps=6", data=data), data)
+        assert (min(np.ravel(picked[-6:])) >= 2) == (name == "joint_focused")

@@ -94,7 +94,8 @@ def test_sample_efficiency_leaves_the_stream_alone_and_marks_misses():
     assert outcome(plain)["curve"] == outcome(measured)["curve"]
     found = {each.metric: each.values for each in measured.results}
     assert {*found["samples_to_90"]} & {3, 18}
-    for accuracy, samples, missed in zip(*found.values(), strict=True):
+    columns = (found[metric] for metric in ("accuracy", "samples_to_90", "missed_90"))
+    for accuracy, samples, missed in zip(*columns, strict=True):
         assert missed == (100 if samples == 36 and accuracy < 90 else 0)
 
 

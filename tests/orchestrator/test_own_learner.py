@@ -109,3 +109,21 @@ def test_plain_autograd_is_counted(file, step, each):
 def test_the_engines_passes_are_counted_once(file):
     progress = last_update(toy_spec(str(file)), source=REPTILE).progress
     assert progress.gradients == 4 * 2 * 3  # steps x tasks x inner steps
+
+
+def test_an_online_learner_with_an_adapt_of_its_own_is_scored_on_arrival_alone(file):
+    file.write_text(
+        source := """
+from dataclasses import dataclass
+from metatrail.algorithms.online.nt import NT
+
+@dataclass(frozen=True)
+class Mine(NT):
+    beta5: float = 0.01
+
+    def adapt(self, state, task, key):
+        return super().adapt(state, task.first(6), key)
+"""
+    )
+    progress = last_update(toy_spec(str(file), phase="final"), source=source).progress
+    assert [result.metric for result in progress.results] == ["accuracy"]

@@ -6,7 +6,7 @@ from scipy import stats
 from stored_sweep import spec_of, trial_of
 
 from metatrail.orchestrator.records import Range, Study
-from metatrail.orchestrator.views.analysis import edges, interval, over_seeds, paired, ranks
+from metatrail.orchestrator.views.analysis import BySeed, edges, interval, over_seeds, paired, ranks
 
 
 @pytest.mark.parametrize("count", [2, 3, 10, 600])
@@ -18,13 +18,13 @@ def test_interval_is_students(count):
 
 def test_each_seed_counts_once_however_many_tasks_it_has():
     quantile = math.tan(math.pi * 0.475)  # with one degree of freedom, t is Cauchy
-    assert over_seeds({1: [0, 0, 0], 2: [10]}) == pytest.approx((5, 5 * quantile, 2))
-    assert over_seeds({1: [1, 3]}) == (2, None, 1)
+    assert over_seeds(BySeed({1: [0, 0, 0], 2: [10]})) == pytest.approx((5, 5 * quantile, 2))
+    assert over_seeds(BySeed({1: [1, 3]})) == (2, None, 1)
 
 
 def test_differences_pair_equal_seeds():
     ours, theirs = {1: [5, 7], 2: [1, 1], 3: [9, 9]}, {2: [0, 3], 1: [4, 4]}
-    assert paired(ours, theirs) == {1: [1, 3], 2: [1, -2]}
+    assert paired(BySeed(ours), BySeed(theirs)) == {1: [1, 3], 2: [1, -2]}
 
 
 def test_ranks_average_ties():

@@ -201,3 +201,20 @@ def test_the_rand_index_of_pathways_and_domains_matches_a_count_of_pairs(tmp_pat
     assert (row["learner"], row["most blocks in a layer"]) == ("osml", "3")
     assert float(row["adjusted Rand index"]) == pytest.approx(np.mean(indices), abs=1e-5)
     assert float(row["lowest of any seed"]) == pytest.approx(min(indices), abs=1e-5)
+
+
+def test_intervals_cover_the_test_images_that_all_seeds_share(tmp_path):
+    """Seeds that agree on every image leave just the binomial error, or McNemar's for a pair."""
+    store = stored_sweep(tmp_path, domains=[""])
+    for study, right in zip(store.sweep().studies, (90, 85), strict=True):
+        for trial in map(store.trial, study.finals):
+            result = trial.progress.results[0]
+            result.values, result.correct = [right] * 6, ["1" * right + "0" * (100 - right)] * 6
+            trial.progress.test_rows = np.arange(600).reshape(6, 100).tolist()
+            trial.progress.reviews = {6: [50.0] * 6}
+            store.save_trial(trial)
+    assert "also over test images" in (text := Page(store).text)
+    assert "after task 6" in text
+    for name, share in [("results", 0.9), ("differences", 0.05)]:
+        found = float(table(store, f"stream-{name}")[0]["overall ci95"])
+        assert found == pytest.approx(196 * math.sqrt(share * (1 - share) / 600), rel=1e-4)
