@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from metatrail.algorithms.options import Rate as Rate  # learners import it from here
 
 MOST_BATCHES = 32  # of `Task.even_batches`; more cost time and change little
 
@@ -21,9 +23,6 @@ State = Any
 
 Metrics = Mapping[str, Tensor | float]
 """Numbers for the learning curve. Tensors are read only when a point is recorded."""
-
-Rate = Annotated[float, "rate"]
-"""A learner's field that only enters arithmetic, so that one captured step serves any value."""
 
 Predictor = Callable[[Tensor], Tensor]
 """Inputs `[tasks, n, ...]` to logits or regression values `[tasks, n, outputs]`."""
@@ -183,10 +182,6 @@ class Learner(Protocol[Lesson, Examples]):
 
     def adapt(self, state: State, examples: Examples, key: Key) -> Predictor:
         """Fit labelled examples. Test inputs go to the predictor, so they cannot steer the fit."""
-
-
-OnlineLearner = Learner[Sequence[Task], Task]
-EpisodicLearner = Learner[Episodes, Batch]
 
 
 def can_recall(learner: object) -> bool:

@@ -1,20 +1,23 @@
 """The one inner loop, and the one outer step: a task-batched gradient followed by an update."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from metatrail.algorithms.accelerate import Replayer
-from metatrail.algorithms.chunks import joined, piece_size, pieces
-from metatrail.algorithms.convolution import laid_out
 from metatrail.algorithms.core import Batch, Weights
-from metatrail.algorithms.metering import meter
-from metatrail.algorithms.networks import Network, select, without
+from metatrail.algorithms.engine.chunks import joined, piece_size, pieces
+from metatrail.algorithms.engine.convolution import laid_out
+from metatrail.algorithms.engine.metering import meter
+from metatrail.algorithms.engine.recorded_steps import Replayer
+from metatrail.algorithms.engine.recorders import CudaRecorder, record_on_cpu
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable, stepped, updated
-from metatrail.algorithms.recorders import CudaRecorder, record_on_cpu
+from metatrail.algorithms.weights import select, without
+
+if TYPE_CHECKING:
+    from metatrail.algorithms.networks import Network
 
 
 class Losses(NamedTuple):
@@ -46,7 +49,7 @@ def differentiate(losses: Tensor, weights: Weights, **options: Any) -> Weights:
 
 @torch.enable_grad()
 def inner_loop(
-    network: Network,
+    network: "Network",
     weights: Weights,
     support: Batch,
     rate: Rates,
@@ -66,7 +69,7 @@ def inner_loop(
     size = tasks if second_order else piece_size(tasks, support.inputs)
     adapted = []
     for own, batch, rates, held in pieces((weights, support, rate, fixed), tasks, size):
-        slopes_at = _slopes_on(network, batch, second_order)
+        grads_at = _grads_on(network, batch, second_order)
         own = {name: laid_out(value) for name, value in own.items()}
         if second_order:  # as views, weights computed from one another get partial derivatives
             own = {name: value.view_as(value) for name, value in own.items()}
@@ -77,13 +80,13 @@ def inner_loop(
                 name: x if second_order and x.requires_grad else x.detach().requires_grad_()
                 for name, x in own.items()
             }
-            own = stepped(own, slopes_at(at, held), rates)
+            own = stepped(own, grads_at(at, held), rates)
         adapted.append(own)
     return joined(adapted) | fixed
 
 
-def _slopes_on(
-    network: Network, batch: Batch, second_order: bool
+def _grads_on(
+    network: "Network", batch: Batch, second_order: bool
 ) -> Callable[[Weights, Weights], Weights]:
     """The gradient in some weights, beside others that are held. A huge batch goes in parts."""
     count = network.parts(batch.inputs)
@@ -95,8 +98,8 @@ def _slopes_on(
         total = {name: torch.zeros_like(value) for name, value in at.items()}
         for n in range(count):  # with a stride, so that each part has the same mix of classes
             part = Batch(batch.inputs[:, n::count], batch.targets[:, n::count])
-            slopes = differentiate(network.loss(at | held, part), at, create_graph=second_order)
-            total = stepped(total, slopes, -part.inputs.shape[1] / batch.inputs.shape[1])
+            grads = differentiate(network.loss(at | held, part), at, create_graph=second_order)
+            total = stepped(total, grads, -part.inputs.shape[1] / batch.inputs.shape[1])
         return total
 
     return in_parts
@@ -133,18 +136,18 @@ def _gradient_in_pieces(
         leaves = {name: x.expand(count, *x.shape).requires_grad_() for name, x in shared.items()}
         losses = objective(leaves, *inputs)
         main, own, kept = losses if isinstance(losses, Losses) else Losses(losses)
-        slopes: Weights = {}
+        grads: Weights = {}
         for prefix, loss in own.items():
-            slopes |= differentiate(loss / tasks, select(leaves, prefix), retain_graph=True)
-        slopes |= differentiate(main / tasks, without(leaves, *own))
-        return slopes, (main.detach(), _detached(kept))
+            grads |= differentiate(loss / tasks, select(leaves, prefix), retain_graph=True)
+        grads |= differentiate(main / tasks, without(leaves, *own))
+        return grads, (main.detach(), _detached(kept))
 
     total: Weights = {}
     results = []
     for place, inputs in enumerate(parts):
-        slopes, result = of_piece(inputs, min(size, tasks - place * size))
-        for name, slope in slopes.items():
-            total[name] = total[name] + _over_tasks(slope) if place else _over_tasks(slope)
+        grads, result = of_piece(inputs, min(size, tasks - place * size))
+        for name, grad in grads.items():
+            total[name] = total[name] + _over_tasks(grad) if place else _over_tasks(grad)
         results.append(result)
     main, kept = joined(results)
     return main.mean(), {name: total[name].contiguous() for name in weights}, kept
@@ -164,9 +167,9 @@ class _Shared(torch.autograd.Function):
         return value[0]
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         shape: torch.Size = ctx.shape
-        return (slope / shape[0]).expand(shape)
+        return (grad / shape[0]).expand(shape)
 
 
 def trainable(weights: Weights) -> Trainable:
@@ -191,8 +194,8 @@ def counted_step(
     """`descend` as a pure function, which returns its work, since a replay runs no Python."""
     before = meter.gradients
     try:
-        loss, slopes, kept = gradient(objective, state["weights"], *inputs)
-        return Step(updated(state, slopes, rate, by), loss, kept), meter.gradients - before
+        loss, grads, kept = gradient(objective, state["weights"], *inputs)
+        return Step(updated(state, grads, rate, by), loss, kept), meter.gradients - before
     finally:
         meter.gradients = before
 
@@ -203,13 +206,13 @@ REPLAYERS: dict[str, Callable[..., tuple[Step, int]]] = {
 }
 
 
-def _over_tasks(slope: Tensor) -> Tensor:
-    """The sum, in the slope's own layout; a sum that transposes is several times slower."""
-    if len(slope) == 1:
-        return slope[0]
-    if slope.stride(0) == 0:
-        return slope[0] * len(slope)
-    return torch.sum(slope, 0, out=torch.empty_like(slope[0]))
+def _over_tasks(grad: Tensor) -> Tensor:
+    """The sum, in the grad's own layout; a sum that transposes is several times slower."""
+    if len(grad) == 1:
+        return grad[0]
+    if grad.stride(0) == 0:
+        return grad[0] * len(grad)
+    return torch.sum(grad, 0, out=torch.empty_like(grad[0]))
 
 
 def _detached(weights: Mapping[str, Tensor]) -> Weights:

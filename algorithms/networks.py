@@ -15,12 +15,21 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.augmentation import Augmentation
-from metatrail.algorithms.blocks import Patches, Statistics, adapter_block, conv_block, first_maps
-from metatrail.algorithms.blocks import linear as linear
-from metatrail.algorithms.chunks import joined, piece_size, pieces
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
-from metatrail.algorithms.metering import meter
-from metatrail.algorithms.optimisers import Optimiser
+from metatrail.algorithms.engine.blocks import (
+    Patches,
+    Statistics,
+    adapter_block,
+    conv_block,
+    first_maps,
+)
+from metatrail.algorithms.engine.blocks import linear as linear
+from metatrail.algorithms.engine.chunks import joined, piece_size, pieces
+from metatrail.algorithms.engine.metering import meter
+from metatrail.algorithms.gradients import Objective, Step, descend
+from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable
+from metatrail.algorithms.weights import per_task as per_task  # learners import it from here
+from metatrail.algorithms.weights import select, side_by_side
 
 HeadStart = Literal["zero", "random"]
 
@@ -41,8 +50,8 @@ class Network:
     pretrained: Weights | None = field(default=None, compare=False, repr=False)
     unpooled: int = 0  # the last so many blocks keep the size of their maps
     augment: Augmentation = field(default_factory=Augmentation)
-    optimiser: Optimiser = "adam"  # for a learner to pass to `descend`
-    running_statistics: bool = False  # see episodic/running.py
+    optimiser: Optimiser = "adam"
+    running_statistics: bool = False  # see episodic/running_statistics.py
     most_values: int | None = None  # in one task's first map; a larger batch is taken in parts
 
     @property
@@ -160,6 +169,10 @@ class Network:
     def loss(self, weights: Weights, batch: Batch) -> Tensor:
         return self.error(self(weights, batch.inputs), batch.targets)
 
+    def descend(self, objective: Objective, state: Trainable, rate: Rates, *inputs: object) -> Step:
+        """One step of the experiment's optimiser on the objective's mean over tasks."""
+        return descend(objective, state, rate, *inputs, by=self.optimiser)
+
     def loss_on(self, batch: Batch) -> Callable[[Weights], Tensor]:
         """`loss` for many weights on one batch, which is prepared only once."""
         maps = self._prepare(batch.inputs, own_statistics=True)
@@ -271,36 +284,3 @@ class Network:
             return blocks.mean(-2)
         shares = logits.softmax(-1).view(len(maps), *[1] * (maps.dim() - 2), -1, 1)
         return (blocks * shares).sum(-2)
-
-
-def select(weights: Weights, *prefixes: str) -> Weights:
-    return {name: value for name, value in weights.items() if name.startswith(prefixes)}
-
-
-def under(weights: Weights, prefix: str) -> Weights:
-    """Those with the prefix, by the rest of their names."""
-    return {name.removeprefix(prefix): value for name, value in select(weights, prefix).items()}
-
-
-def without(weights: Weights, *prefixes: str) -> Weights:
-    return {name: value for name, value in weights.items() if not name.startswith(prefixes)}
-
-
-def side_by_side(blocks: Sequence[Weights]) -> Weights:
-    """Parallel blocks of one layer as one wide block, whose outputs the network then mixes."""
-    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
-
-
-def separate(wide: Weights, count: int) -> list[Weights]:
-    """The inverse of `side_by_side`."""
-    return [{name: value.chunk(count)[n] for name, value in wide.items()} for n in range(count)]
-
-
-def per_task(weights: Weights, tasks: int) -> Weights:
-    """The same weights for every task, as views."""
-    return {name: value.expand(tasks, *value.shape) for name, value in weights.items()}
-
-
-def stack(weights: Sequence[Weights]) -> Weights:
-    """Each task's own weights along a new task axis."""
-    return {name: torch.stack([own[name] for own in weights]) for name in weights[0]}

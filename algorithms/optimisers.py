@@ -28,10 +28,10 @@ class Trainable(TypedDict):
     steps: Tensor
 
 
-def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser) -> Trainable:
+def updated(state: Trainable, grads: Weights, rate: Rates, optimiser: Optimiser) -> Trainable:
     """One step of Adam with PyTorch's defaults. Under `muon`, the blocks' kernels turn instead."""
     names, steps = list(state["weights"]), state["steps"] + 1
-    new = [slopes[name] for name in names]
+    new = [grads[name] for name in names]
     mean = torch._foreach_lerp([state["mean"][name] for name in names], new, 0.1)
     square = torch._foreach_mul([state["square"][name] for name in names], 0.999)
     torch._foreach_addcmul_(square, new, new, 0.001)
@@ -44,11 +44,11 @@ def updated(state: Trainable, slopes: Weights, rate: Rates, optimiser: Optimiser
     kernels = [
         name
         for name in names
-        if optimiser == "muon" and BLOCK_WEIGHT.fullmatch(name) and slopes[name].dim() == 4
+        if optimiser == "muon" and BLOCK_WEIGHT.fullmatch(name) and grads[name].dim() == 4
     ]
     sizes = {name: state["weights"][name].norm() for name in kernels}
     for name, size in sizes.items():
-        direction[name] = orthogonal(means[name].lerp(slopes[name], 0.1)) * (TURN * size)
+        direction[name] = orthogonal(means[name].lerp(grads[name], 0.1)) * (TURN * size)
     weights = stepped(state["weights"], direction, rate)
     # Batch norm hides a kernel's size, so one that grew would only learn more slowly.
     weights |= {name: weights[name] * (size / weights[name].norm()) for name, size in sizes.items()}
@@ -69,12 +69,12 @@ def orthogonal(kernel: Tensor) -> Tensor:
     return unit.view_as(kernel)
 
 
-def stepped(weights: Weights, slopes: Weights, rate: Rates) -> Weights:
+def stepped(weights: Weights, grads: Weights, rate: Rates) -> Weights:
     moved = {}
     for name, value in weights.items():
         size = rate[name] if isinstance(rate, Mapping) else rate
         if isinstance(size, Tensor):
-            moved[name] = value.addcmul(slopes[name], size, value=-1)
+            moved[name] = value.addcmul(grads[name], size, value=-1)
         else:
-            moved[name] = value.add(slopes[name], alpha=-size)
+            moved[name] = value.add(grads[name], alpha=-size)
     return moved

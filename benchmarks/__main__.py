@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import Row
-from metatrail.algorithms.allocator import keep_freed_memory
+from metatrail.algorithms.engine.allocator import keep_freed_memory
 
 # Each is a function from a device to its rows. It is imported only when asked for, so that the
 # kernel rows need nothing but PyTorch.

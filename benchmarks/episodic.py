@@ -9,13 +9,15 @@ from benchmarks import episodic_peers as peers
 from benchmarks import plain
 from benchmarks.timing import Contest, Row, Run, compare
 from metatrail.algorithms.core import Batch, Episodes, Key, Weights
+from metatrail.algorithms.engine.recorders import CudaRecorder
 from metatrail.algorithms.episodic.hml import HML
 from metatrail.algorithms.episodic.maml import MAML
 from metatrail.algorithms.networks import Network
-from metatrail.algorithms.recorders import CudaRecorder
 
 KEY, WAYS = Key((0,)), 5
 ALPHA, BETA = 0.01, 0.001
+OPTIONS: dict[str, Any] = {"outputs": WAYS, "alpha": ALPHA, "beta": BETA}
+OPTIONS |= {"initial_head": "random", "head": "zero", "test_steps": 1, "test_scale": 1.0}
 
 
 def maml_omniglot(device: str) -> list[Row]:
@@ -50,13 +52,13 @@ def maml(
 ) -> Contest:
     if small:
         tasks, shots, queries, steps = 2, 1, 1, min(steps, 2)
-    learner = MAML(network, WAYS, ALPHA, BETA, steps, second_order)
+    learner = MAML(network=network, inner_steps=steps, second_order=second_order, **OPTIONS)
     method = peers.maml(ALPHA * WAYS, steps, second_order)
     return contest(learner, method, episodes(network, tasks, shots, queries), small)
 
 
 def hml(network: Network, tasks: int, small: bool) -> Contest:
-    learner = HML(network, WAYS, ALPHA, BETA, BETA, inner_steps=1)
+    learner = HML(network=network, gamma=BETA, inner_steps=1, omega="new_head", **OPTIONS)
     drawn = episodes(network, 2 if small else tasks, 1, 1)
     return contest(learner, peers.hml(ALPHA, WAYS), drawn, small)
 

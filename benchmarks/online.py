@@ -68,8 +68,22 @@ def osml_stream(device: str, length: int = 560) -> list[Row]:
 
 def learner(network: Network, search: int, meta: int, finetune: int, batch: int) -> OSML:
     setup = Setup(network, WAYS, True, batch, finetune, 32)
-    rates = 0.001, 0.01, 0.001, 0.01, 0.001
-    return OSML(setup, *rates, search_steps=search, meta_steps=meta, meta_batch=1, inner_steps=1)
+    return OSML(
+        setup=setup,
+        beta1=0.001,
+        beta2=0.01,
+        beta3=0.001,
+        beta4=0.01,
+        beta5=0.001,
+        search_steps=search,
+        meta_steps=meta,
+        meta_batch=1,
+        inner_steps=1,
+        routing="search",
+        novel="random",
+        margin=0.0,
+        search_moves_graph=False,
+    )
 
 
 def stream(network: Network, length: int, images: int) -> list[Task]:

@@ -11,24 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.episodic import OPTIONS
 from benchmarks.processes import METATRAIL, run
 from benchmarks.timing import Row, Timing, interleaved, seconds
 from metatrail.algorithms.core import Key
 from metatrail.algorithms.episodic.maml import MAML
 from metatrail.algorithms.networks import Network
 from metatrail.datasets import catalog
-from metatrail.datasets.episodes import sampler
-from metatrail.datasets.records import Data, ImageClass
+from metatrail.datasets.sampling.episodes import sampler
 from metatrail.datasets.specs import DataSpec, Shape
-from metatrail.orchestrator import config
-from metatrail.orchestrator.packing import pack, unpack
-from metatrail.orchestrator.plan import first_spec
-from metatrail.orchestrator.records import Trial
-from metatrail.orchestrator.scoring import score_episodes
-from metatrail.orchestrator.store import Store
+from metatrail.datasets.types import Data, ImageClass
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.search.plan import first_spec
+from metatrail.orchestrator.storage.checkpoint import pack, unpack
+from metatrail.orchestrator.storage.schema import Trial
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.trial.scoring import score_episodes
 
 KEY = Key((0,))
-TRIAL_TITLES = ("ray::Stretch", "ray::ResourceTrainable")  # between steps, and in one
+TRIAL_TITLES = ("ray::TrialActor", "ray::ResourceTrainable")  # between steps, and in one
 SLEEPING = [
     "run",
     "experiment=regression",
@@ -36,6 +37,10 @@ SLEEPING = [
     f"learners=[{Path(__file__).with_name('sleeper.py')}]",
     "gpus_per_trial=0",
 ]
+
+
+def maml(network: Network) -> MAML:
+    return MAML(network=network, inner_steps=1, second_order=True, **OPTIONS | {"alpha": 0.03})
 
 
 def startup(device: str) -> list[Row]:
@@ -53,7 +58,7 @@ def evaluation(device: str) -> Iterator[Row]:
     rows = [list(range(start, start + 20)) for start in range(0, len(images), 20)]
     data = Data(images, [ImageClass(str(each[0]), each, each, each) for each in rows])
     drawn = sampler(data, DataSpec(source="folder", ways=5, shots=1, queries=1), device)
-    learner = MAML(Network((28, 28, 1), depth=3, device=device), 5, 0.03, 0.001, 1)
+    learner = maml(Network((28, 28, 1), depth=3, device=device))
     score = partial(score_episodes, learner, learner.init(KEY), drawn, "test", Shape(5, 1))
     score(60, KEY, False)
     for count in (600, 6000):
@@ -62,12 +67,12 @@ def evaluation(device: str) -> Iterator[Row]:
 
 def checkpoints(device: str) -> Iterator[Row]:
     """Packed, hashed, written to the disk, read back and unpacked."""
-    (experiment,) = config.load(["experiment=regression", "learners=[maml]"]).experiments
+    (experiment,) = loading.load(["experiment=regression", "learners=[maml]"]).experiments
     with tempfile.TemporaryDirectory() as folder:
         survey = catalog.survey(experiment.data, "few_shot", None, None, Path(folder))
         spec, store = first_spec(experiment, experiment.learners[0], survey), Store(folder)
         trial = Trial(id=spec.id, spec=spec, created_ms=0, updated_ms=0, code="")
-        state = MAML(Network((28, 28, 1), width=64, device=device), 5, 0.03, 0.001, 1).init(KEY)
+        state = maml(Network((28, 28, 1), width=64, device=device)).init(KEY)
 
         def round_trip(copies: int) -> None:
             store.save_trial(trial, pack([state] * copies))

@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks.timing import Row, Timing
 from metatrail.datasets.catalog import Data, Survey, load, screened, survey
 from metatrail.datasets.specs import DataSpec
-from metatrail.orchestrator.runtime import connect
+from metatrail.orchestrator.execution.local import connect
 
 CORES, SIZE, CLASSES = 2, 84, 20
 

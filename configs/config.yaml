@@ -1,16 +1,11 @@
-# Later entries win. docs/configuration.md explains every key.
+# Later entries win, and the user's settings come last. docs/configuration.md explains every key.
 defaults:
   - _self_
   - search: sobol
-  - experiment: ???
+  - experiment: demo
+  - recipe: null  # modern if a learner asks for it, and else plain
   - budget: quick
 
 seeds: 3
-network:
-  width: 32
-  depth: 4
-  smoothing: 0.0
-  transductive: false
-learner: {}
-at_budget: {}
+network: {width: 32, depth: 4, smoothing: 0.0, transductive: false}
 pretraining: null

@@ -1,4 +1,4 @@
-"""Writing to the cache: where it lies, whole files or none, and what to say when it cannot be."""
+"""Where the cache lies, how any file is written whole or not at all, and what to say if not."""
 
 import errno
 import os
@@ -49,8 +49,9 @@ def locked(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft that takes the place of `path` once it is whole. The caller holds `locked(path)`."""
-    draft = path.with_name(path.name + ".part")
+    """A draft that takes the place of `path` once it is whole. The caller is its only writer."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
     try:
         yield draft
         draft.replace(path)

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metatrail.datasets.decoding import Job
-from metatrail.datasets.distinct import KEEP, without_near_copies
-from metatrail.datasets.files import short_hash, some
-from metatrail.datasets.fitting import Fit, fit_episodes, fit_stream
-from metatrail.datasets.identity import without_copies
-from metatrail.datasets.records import Data, ImageClass, Item, Listing, Picture, Request
-from metatrail.datasets.shards import Shard, file_stamps
+from metatrail.datasets.files.archives import short_hash, some
+from metatrail.datasets.files.duplicates import without_copies
+from metatrail.datasets.files.near_copies import KEEP, without_near_copies
+from metatrail.datasets.resolve import Fit, fit_episodes, fit_stream
+from metatrail.datasets.sharding import backbone
+from metatrail.datasets.sharding.decoding import DecodeJob
+from metatrail.datasets.sharding.shards import Shard, file_stamps
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataError, DataSpec, Kind
 from metatrail.datasets.splits import split_images
+from metatrail.datasets.types import Data, ImageClass, Item, Listing, Picture, Request
 
 __all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "screened", "survey"]
 
@@ -41,7 +42,7 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
     "sun": ("scenes.sun", "few_shot"),
     "places": ("scenes.places", "few_shot"),
     "regression": ("", "few_shot"),
-    "folder": ("folder.folder", None),
+    "folder": ("own.folder.folder", None),
 }
 
 
@@ -111,7 +112,7 @@ def survey(
         fingerprint, shape = short_hash(f"regression {VERSION}"), (regression.INPUTS,)
         found = Survey(fit.spec, kind, fingerprint, shape, fit.outputs, regression=True)
         return replace(found, facts=fit.facts, origin=spec.source)
-    module, function = reader.split(".")
+    module, function = reader.rsplit(".", 1)
     read = getattr(import_module(f"metatrail.datasets.sources.{module}"), function)
     found = _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)), cache)
     return replace(found, origin=images.name if images else spec.source)
@@ -150,7 +151,7 @@ def load(survey: Survey, cache: Path) -> Data:
         return Data(np.empty((0, *survey.input_shape), np.float32), [], regression=True)
     inputs, marks = survey.shard.load(cache)
     # Files that differ, say in their metadata, can hold one image. Only decoding shows it.
-    pictures = [job.picture for job in survey.shard.jobs for _ in job.looks]
+    pictures = [job.picture for job in survey.shard.jobs for _ in job.transforms]
     rows, copies = without_copies(survey.rows, marks.tolist().__getitem__, pictures.__getitem__)
     if copies:
         pairs = some(sorted({f"{pictures[a]} = {pictures[b]}" for a, b in copies}), 20)
@@ -175,8 +176,6 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     shape: tuple[int, ...] = (size, size, 1 if listing.grey else 3)
     notes, recipe, for_workers = list(listing.notes), preprocessing, preprocessing
     if spec.backbone:
-        from metatrail.datasets import backbone
-
         model = backbone.describe(spec.backbone, cache, spec.size)
         size = min(model["crop"])
         preprocessing, shape = {"backbone": model}, (model["features"],)
@@ -192,8 +191,8 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     spec, for_workers = spec.model_copy(update={"size": size}), for_workers.copy()
     for_workers["thumbnails"] = listing.own
     jobs, rows = _placed(listing.classes)
-    content = [VERSION, recipe, [(job.picture.digest, job.looks) for job in jobs]]
-    count = sum(len(job.looks) for job in jobs)
+    content = [VERSION, recipe, [(job.picture.digest, job.transforms) for job in jobs]]
+    count = sum(len(job.transforms) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
     shard = Shard(_digest(content), jobs, for_workers, (count, *shape), dtype, file_stamps(jobs))
     unfitted = Survey(
@@ -233,24 +232,30 @@ def _split(classes: list[ImageClass[Item]], kind: Kind, listing: Listing) -> lis
     return list(map(split_images, classes)) if listing.own and kind == "online" else classes
 
 
-def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[Job], list[ImageClass[int]]]:
-    """Give each look of each picture a row. Their order ignores splits, which so share a shard."""
+def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[DecodeJob], list[ImageClass[int]]]:
+    """A row for each transform of each picture. Their order ignores splits, which share a shard."""
     pictures: dict[str, Picture] = {}
-    looks: dict[str, tuple[str, ...]] = {}
+    transforms: dict[str, tuple[str, ...]] = {}
     for each in classes:
         for part in each.parts:
             for picture in part:
                 pictures[picture.digest] = picture
-                looks[picture.digest] = (*looks.get(picture.digest, ()), each.look)
+                transforms[picture.digest] = (*transforms.get(picture.digest, ()), each.transform)
     order = sorted(pictures)
-    first = dict(zip(order, accumulate((len(looks[d]) for d in order), initial=0), strict=False))
+    first = dict(
+        zip(order, accumulate((len(transforms[d]) for d in order), initial=0), strict=False)
+    )
 
     def rows(each: ImageClass[Picture]) -> ImageClass[int]:
         return each.map(
-            lambda part: [first[p.digest] + looks[p.digest].index(each.look) for p in part]
+            lambda part: [
+                first[p.digest] + transforms[p.digest].index(each.transform) for p in part
+            ]
         )
 
-    return [Job(pictures[digest], looks[digest]) for digest in order], list(map(rows, classes))
+    return [DecodeJob(pictures[digest], transforms[digest]) for digest in order], list(
+        map(rows, classes)
+    )
 
 
 def _digest(value: object) -> str:

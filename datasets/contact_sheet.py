@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from metatrail.datasets.catalog import Survey
-from metatrail.datasets.decoding import Job, decode
-from metatrail.datasets.fitting import SPLITS, grouped
-from metatrail.datasets.images import unreadable
-from metatrail.datasets.records import ImageClass
+from metatrail.datasets.files.images import unreadable
+from metatrail.datasets.resolve import SPLITS, grouped
+from metatrail.datasets.sharding.decoding import DecodeJob, decode
 from metatrail.datasets.sources import regression
 from metatrail.datasets.splits import shuffled
+from metatrail.datasets.types import ImageClass
 
 TASKS, CLASSES, IMAGES = 6, 10, 3  # the most that are shown
 INCHES = 1.1  # for each class
@@ -29,7 +29,7 @@ def write_contact_sheet(survey: Survey, path: Path) -> None:
 
 def _image_sheet(survey: Survey) -> Figure:
     assert survey.shard is not None
-    jobs = [(job.picture, look) for job in survey.shard.jobs for look in job.looks]
+    jobs = [(job.picture, transform) for job in survey.shard.jobs for transform in job.transforms]
     # A backbone's features cannot be shown, so its images are.
     plain = {"size": survey.listing.size, "grey": False, "invert": False}
     preprocessing = plain if survey.spec.backbone else survey.preprocessing
@@ -43,7 +43,9 @@ def _image_sheet(survey: Survey) -> Figure:
             axes.set_axis_off()
             if each:
                 rows = next(part for part in each.parts if part)[:IMAGES]
-                decoded = decode([Job(jobs[r][0], (jobs[r][1],)) for r in rows], preprocessing)
+                decoded = decode(
+                    [DecodeJob(jobs[r][0], (jobs[r][1],)) for r in rows], preprocessing
+                )
                 if decoded.problems:
                     raise unreadable(decoded.problems)
                 axes.imshow(np.hstack(list(decoded.rows)), cmap="gray", vmin=0, vmax=255)

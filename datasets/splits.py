@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from metatrail.datasets.files import short_hash
-from metatrail.datasets.records import ImageClass, Item
+from metatrail.datasets.files.archives import short_hash
+from metatrail.datasets.types import ImageClass, Item
 
 PAPER_TEST, PAPER_TRAIN = 20, 80  # images of a class in OSML's streams
 

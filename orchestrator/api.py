@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
-from metatrail.orchestrator.model import Classifier, Model, Prediction, load
+from metatrail.orchestrator.models.model import Classifier, Model, Prediction, load
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -22,11 +22,11 @@ def run(*overrides: str, **settings: Any) -> "DataFrame":
     `run("search.trials=4", experiment="omniglot", learners=["hml", "maml"])`
     """
     refuse_windows()
-    from metatrail.orchestrator import config
+    from metatrail.orchestrator.config import loading
     from metatrail.orchestrator.sweep import run_sweep
 
     typed = (f"{key}={as_typed(value)}" for key, value in settings.items())
-    loaded = config.load([*overrides, *typed])
+    loaded = loading.load([*overrides, *typed])
     if not run_sweep(loaded, Console(highlight=False)):
         raise SweepError(
             f"A learner ended without a result. results({str(loaded.out)!r}) has the rest."
@@ -38,8 +38,8 @@ def results(out: str | os.PathLike[str]) -> "DataFrame":
     """The rows of a sweep's summary.csv."""
     from pandas import DataFrame
 
-    from metatrail.orchestrator.store import Store
-    from metatrail.orchestrator.views.summary import Row, summary_rows
+    from metatrail.orchestrator.report.summary import Row, summary_rows
+    from metatrail.orchestrator.storage.store import Store
 
     return DataFrame(summary_rows(Store(os.fspath(out))), columns=Row._fields)
 

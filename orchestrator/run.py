@@ -10,7 +10,7 @@ if __name__ == "__main__":
     # Ray puts the script's folder on every worker's path, where its modules could hide others.
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
     try:
-        from metatrail.orchestrator.cli import main
+        from metatrail.orchestrator.cli.main import main
     except ModuleNotFoundError as error:
         print(
             f"Metatrail is not installed for {sys.executable} ({error}).\n"

@@ -10,18 +10,18 @@ from rich.text import Text
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
-from metatrail.orchestrator import capacity, preflight
-from metatrail.orchestrator.config import Config
-from metatrail.orchestrator.display import Display
-from metatrail.orchestrator.earlier import Handover
-from metatrail.orchestrator.ledger import Ledger
-from metatrail.orchestrator.model_files import REPLAY, is_export_of, read_card
-from metatrail.orchestrator.placement import Machines, machines
-from metatrail.orchestrator.plan import Plan, StudyPlan
-from metatrail.orchestrator.store import Store
-from metatrail.orchestrator.views.report import write_report
-from metatrail.orchestrator.views.summary import print_results, write_summary
-from metatrail.orchestrator.views.tracking import Tracker
+from metatrail.orchestrator.config.schema import Config
+from metatrail.orchestrator.earlier_results import Handover
+from metatrail.orchestrator.execution.placement import Machines, machines
+from metatrail.orchestrator.execution.progress import ProgressDisplay
+from metatrail.orchestrator.preflight import capacity, checks
+from metatrail.orchestrator.report.page import write_report
+from metatrail.orchestrator.report.summary import print_results, write_summary
+from metatrail.orchestrator.search.plan import Plan, StudyPlan
+from metatrail.orchestrator.search.trial_queue import TrialQueue
+from metatrail.orchestrator.storage.model_folder import REPLAY, is_export_of, read_card
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.tracking.tracker import Tracker
 
 StartRay = Callable[[], Machines]
 """Starts Ray when it is first called. A finished sweep never calls it."""
@@ -35,27 +35,27 @@ def run_sweep(config: Config, console: Console) -> bool:
             console.print(Text(line), soft_wrap=True)
 
     store = Store(config.out)
-    preflight.check_places(config, store)
-    surveys = preflight.survey_data(config)
+    checks.check_places(config, store)
+    surveys = checks.survey_data(config)
     if not store.has_sweep() or config.overrides != store.sweep().overrides:
         # A command that was accepted before is spared the import of PyTorch.
-        preflight.check_machine(config, surveys)
+        checks.check_machine(config, surveys)
     with store.driven(), ExitStack() as ray:
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
-        preflight.check_folder(store)  # it may have changed before the lock was ours
+        checks.check_folder(store)  # it may have changed before the lock was ours
         handover = Handover(store)
-        redone = preflight.settle_code_changes(config, store)
+        redone = checks.settle_code_changes(config, store)
         surveys = {name: screened(each, config, start_ray, say) for name, each in surveys.items()}
         for trial in redone:
             handover.archive_results()
             store.set_aside(trial)
-        plan = Plan(config, surveys, Ledger(store, config.running))
+        plan = Plan(config, surveys, TrialQueue(store, config.running))
         plan.advance()
-        say(*handover.notice(plan.sweep))
+        say(*(each.description for each in config.experiments), *handover.notice(plan.sweep))
         if plan.sweep.tracking_uri:
             say(f"MLflow's runs go to {plan.sweep.tracking_uri}.")
         with Tracker(store, config.running.tracking_uri, waiting=True) as tracker:
-            plan.ledger.on_saved, plan.on_changed = tracker.notify, tracker.notify_sweep
+            plan.queue.on_saved, plan.on_changed = tracker.notify, tracker.notify_sweep
             plan.on_shown = partial(handover.show, plan.sweep)
             # Earlier results keep their place until a trial starts, so a false start costs nothing.
             if plan.finished or not handover.displaces_results(plan.sweep):
@@ -64,7 +64,7 @@ def run_sweep(config: Config, console: Console) -> bool:
                 if not plan.finished:
                     train(config, plan, surveys, start_ray, console)
             finally:
-                plan.ledger.pause_all()
+                plan.queue.pause_all()
                 write_summary(store)
             say(*handover.clear_models(plan.sweep))
             for study in plan.studies:
@@ -74,7 +74,7 @@ def run_sweep(config: Config, console: Console) -> bool:
             write_report(store)
     print_results(store, console)
     say(tracker.problem)
-    if left_out := len(set(store.trial_ids()) - set(plan.ledger.entries)):
+    if left_out := len(set(store.trial_ids()) - set(plan.queue.entries)):
         say(f"{left_out} stored trials ran with other settings or data, and are left out.")
     say(
         f"Report: {store.folder / 'report.html'}", f"Browse: metatrail ui {shlex.quote(config.out)}"
@@ -99,26 +99,26 @@ def screened(
 def train(
     config: Config, plan: Plan, surveys: dict[str, Survey], start_ray: StartRay, console: Console
 ) -> None:
-    preflight.check_learners(config, surveys)
+    checks.check_learners(config, surveys)
     fitting = capacity.trials_that_fit(config, surveys)
-    with Display(plan, console) as display:
-        display.say(f"Sweep {config.name} in {plan.ledger.store.place}; Ctrl-C pauses it.")
+    with ProgressDisplay(plan, console) as display:
+        display.say(f"Sweep {config.name} in {plan.queue.store.place}; Ctrl-C pauses it.")
         found = start_ray().at_most(fitting)
         display.say(found.description)
         data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
-        found.warm_up(plan.ledger.count_waiting())
-        from metatrail.orchestrator.scheduling import run_plan
+        found.warm_up(plan.queue.count_waiting())
+        from metatrail.orchestrator.execution.tune import run_plan
 
         run_plan(plan, data, found.share, found.workers, display.tick)
 
 
 def export(study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay) -> None:
-    store, name = study.ledger.store, f"models/{study.study.learner}"
+    store, name = study.queue.store, f"models/{study.study.learner}"
     card = read_card(store.folder / name)
     replayed = [store.folder / REPLAY / file for file in card.replay if file] if card else []
     whole = is_export_of(store.folder / name, study.finals[0].trial)
     if not (whole and all(path.is_file() for path in replayed)):
-        from metatrail.orchestrator.export import exported
+        from metatrail.orchestrator.models.export import exported
 
         if catalog.needs_ray(survey, config.cache):
             start_ray()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from metatrail.orchestrator.runtime import connect
+from metatrail.orchestrator.execution.local import connect
 
 torch.set_num_threads(1)
 

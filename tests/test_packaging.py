@@ -26,9 +26,12 @@ def test_every_source_file_reaches_the_wheel():
 @pytest.mark.parametrize(
     ("library", "home"),
     [
-        (r"ray\.data", "datasets/pipeline.py"),
-        (r"ray\.tune|ray import tune", "orchestrator/scheduling.py orchestrator/stretch.py"),
-        ("mlflow", "orchestrator/views/mirror.py"),
+        (r"ray\.data", "datasets/sharding/pipeline.py"),
+        (
+            r"ray\.tune|ray import tune",
+            "orchestrator/execution/tune.py orchestrator/execution/actor.py",
+        ),
+        ("mlflow", "orchestrator/tracking/mlflow_sync.py"),
     ],
 )
 def test_each_heavy_library_is_imported_in_one_place(library, home):

@@ -5,8 +5,9 @@ from typing import Literal
 
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
 from metatrail.algorithms.gradients import inner_loop
-from metatrail.algorithms.networks import Network, per_task, stack
+from metatrail.algorithms.networks import Network
 from metatrail.algorithms.optimisers import Rates
+from metatrail.algorithms.weights import per_task, select, stack, without
 
 Head = Literal["zero", "random", "trained"]
 """How a test task's head starts. The trained one fits only the number of outputs it had."""
@@ -26,33 +27,21 @@ def with_test_head(
 
 
 def adapt_to(
-    network: Network,
-    weights: Weights,
-    support: Batch,
-    rate: Rates,
-    steps: int,
-    *,
-    second_order: bool = False,
-    fixed: Weights | None = None,
+    network: Network, weights: Weights, support: Batch, rate: Rates, steps: int, second_order: bool
 ) -> Weights:
-    """SGD on the support loss, summed over outputs as in MAML's code.
+    """SGD on the support loss, summed over outputs as in MAML's code. Any omega stays as it is.
 
     With a mean loss, the step of each row of the head would shrink as tasks get wider.
     """
-    ways = support.outputs
+    ways, theta, omega = support.outputs, without(weights, "omega."), select(weights, "omega.")
     summed = {k: v * ways for k, v in rate.items()} if isinstance(rate, Mapping) else rate * ways
     return inner_loop(
-        network, weights, support, summed, steps, second_order=second_order, fixed=fixed
+        network, theta, support, summed, steps, second_order=second_order, fixed=omega
     )
 
 
 def adapted_predictor(
-    network: Network,
-    weights: Weights,
-    support: Batch,
-    rate: Rates,
-    steps: int,
-    fixed: Weights | None = None,
+    network: Network, weights: Weights, support: Batch, rate: Rates, steps: int
 ) -> Predictor:
-    adapted = adapt_to(network, weights, support, rate, steps, fixed=fixed)
+    adapted = adapt_to(network, weights, support, rate, steps, second_order=False)
     return network.predictor(adapted, support.inputs)

@@ -10,14 +10,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, State, Weights
 from metatrail.algorithms.cosine import class_logits, directions, nearest_mean
-from metatrail.algorithms.episodic.running import body_for, tracked
-from metatrail.algorithms.gradients import descend, trainable
+from metatrail.algorithms.episodic.running_statistics import body_for, tracked
+from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network
+from metatrail.algorithms.options import Rate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HMLPlus:
     network: Network
     classes: int
@@ -25,7 +26,7 @@ class HMLPlus:
     contrast: Rate  # multiplies the cosines
     # What an image is told from: a learned direction for each training class or, where classes
     # are too many for each to come up often, the other images of the meta-batch.
-    against: Literal["classes", "images"] = "classes"
+    against: Literal["classes", "images"]
 
     def init(self, key: Key) -> State:
         weights = self.network.new_body(key)
@@ -36,7 +37,7 @@ class HMLPlus:
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
         batch = episodes.pooled(self.classes)
-        after, loss, _ = descend(self.loss, state, self.beta, batch, by=self.network.optimiser)
+        after, loss, _ = self.network.descend(self.loss, state, self.beta, batch)
         return tracked(self.network, state, after, episodes), {"loss": loss}
 
     def loss(self, weights: Weights, batch: Batch) -> Tensor:

@@ -7,54 +7,47 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Weights
 from metatrail.algorithms.episodic.adaptation import (
     Head,
     adapt_to,
     adapted_predictor,
     with_test_head,
 )
-from metatrail.algorithms.gradients import descend, trainable
+from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import HeadStart, Network
+from metatrail.algorithms.optimisers import Trainable
+from metatrail.algorithms.options import Amount, Count, Rate, Whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MAML:
     network: Network
     outputs: int
     alpha: Rate  # inner step
     beta: Rate  # meta-update
-    inner_steps: int
-    second_order: bool = True
-    initial_head: HeadStart = "random"  # of meta-training
-    head: Head = "zero"  # of a test task
-    test_steps: int = 1
-    test_scale: float = 1.0  # a test step's size, as a multiple of alpha
+    inner_steps: Count
+    second_order: bool
+    initial_head: HeadStart  # of meta-training
+    head: Head  # of a test task
+    test_steps: Whole
+    test_scale: Amount  # a test step's size, as a multiple of alpha
 
-    def init(self, key: Key) -> State:
-        network = self.network
-        return trainable(
-            network.new_body(key) | network.new_head(key, self.outputs, self.initial_head)
-        )
+    def init(self, key: Key) -> Trainable:
+        head = self.network.new_head(key, self.outputs, self.initial_head)
+        return trainable(self.network.new_body(key) | head)
 
-    def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(
-            self.meta_loss, state, self.beta, episodes, by=self.network.optimiser
-        )
+    def learn(self, state: Trainable, episodes: Episodes, key: Key) -> tuple[Trainable, Metrics]:
+        state, loss, _ = self.network.descend(self.meta_loss, state, self.beta, episodes)
         return state, {"loss": loss}
 
     def meta_loss(self, theta: Weights, episodes: Episodes) -> Tensor:
-        adapted = adapt_to(
-            self.network,
-            theta,
-            episodes.support,
-            self.alpha,
-            self.inner_steps,
-            second_order=self.second_order,
-        )
-        return self.network.loss(adapted, episodes.query)
+        support, query, _ = episodes
+        steps, second_order = self.inner_steps, self.second_order
+        adapted = adapt_to(self.network, theta, support, self.alpha, steps, second_order)
+        return self.network.loss(adapted, query)
 
-    def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
+    def adapt(self, state: Trainable, support: Batch, key: Key) -> Predictor:
         theta = with_test_head(self.network, state["weights"], support, self.head, key)
         rate = self.alpha * self.test_scale
         return adapted_predictor(self.network, theta, support, rate, self.test_steps)

@@ -8,40 +8,43 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Weights
 from metatrail.algorithms.episodic.adaptation import (
     Head,
     adapt_to,
     adapted_predictor,
     with_test_head,
 )
-from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import HeadStart, Network, per_task, select, without
+from metatrail.algorithms.gradients import trainable
+from metatrail.algorithms.networks import HeadStart, Network
+from metatrail.algorithms.optimisers import Trainable
+from metatrail.algorithms.options import Amount, Rate, Whole
+from metatrail.algorithms.weights import per_task, select, without
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MetaSGD:
     network: Network
     outputs: int
     alpha: Rate  # where every learned step size starts
     beta: Rate  # meta-update of the weights
     gamma: Rate  # meta-update of the step sizes
-    initial_head: HeadStart = "random"  # of meta-training
-    head: Head = "zero"  # of a test task
-    test_steps: int = 1
-    test_scale: float = 1.0  # a test step's size, as a multiple of the learned ones
+    initial_head: HeadStart  # of meta-training
+    head: Head  # of a test task
+    test_steps: Whole
+    test_scale: Amount  # a test step's size, as a multiple of the learned ones
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> Trainable:
         theta = self.network.new_body(key) | self.network.new_head(
             key, self.outputs, self.initial_head
         )
         sizes = {f"step.{name}": torch.full_like(theta[name], self.alpha) for name in theta}
         return trainable(theta | sizes)
 
-    def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
+    def learn(self, state: Trainable, episodes: Episodes, key: Key) -> tuple[Trainable, Metrics]:
         names = state["weights"]
         rates = {name: self.gamma if name.startswith("step.") else self.beta for name in names}
-        state, loss, _ = descend(self.meta_loss, state, rates, episodes, by=self.network.optimiser)
+        state, loss, _ = self.network.descend(self.meta_loss, state, rates, episodes)
         return state, {"loss": loss}
 
     def meta_loss(self, weights: Weights, episodes: Episodes) -> Tensor:
@@ -49,7 +52,7 @@ class MetaSGD:
         adapted = adapt_to(self.network, theta, episodes.support, sizes, 1, second_order=True)
         return self.network.loss(adapted, episodes.query)
 
-    def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
+    def adapt(self, state: Trainable, support: Batch, key: Key) -> Predictor:
         theta, sizes = split(state["weights"])
         if self.head != "trained":  # a new row has no step sizes: it takes the old rows' mean
             for name, rows in select(sizes, "head.").items():

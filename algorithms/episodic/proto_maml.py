@@ -7,46 +7,44 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Weights
 from metatrail.algorithms.episodic.adaptation import adapt_to, adapted_predictor
 from metatrail.algorithms.episodic.protonet import prototype_head
-from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.gradients import trainable
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.optimisers import Trainable
+from metatrail.algorithms.options import Amount, Count, Rate, Whole
+from metatrail.algorithms.weights import per_task
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProtoMAML:
     network: Network
     alpha: Rate  # inner step
     beta: Rate  # meta-update
     sharpness: Rate  # multiplies the squared distances
-    inner_steps: int
-    second_order: bool = True
-    test_steps: int = 1
-    test_scale: float = 1.0  # a test step's size, as a multiple of alpha
+    inner_steps: Count
+    second_order: bool
+    test_steps: Whole
+    test_scale: Amount  # a test step's size, as a multiple of alpha
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> Trainable:
         return trainable(self.network.new_body(key))
 
-    def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        state, loss, _ = descend(
-            self.meta_loss, state, self.beta, episodes, by=self.network.optimiser
-        )
+    def learn(self, state: Trainable, episodes: Episodes, key: Key) -> tuple[Trainable, Metrics]:
+        state, loss, _ = self.network.descend(self.meta_loss, state, self.beta, episodes)
         return state, {"loss": loss}
 
     def meta_loss(self, body: Weights, episodes: Episodes) -> Tensor:
-        features = self.network.features(body, episodes.support.inputs)
+        support, query, _ = episodes
+        features = self.network.features(body, support.inputs)
+        start = body | prototype_head(features, support.targets, self.sharpness)
         adapted = adapt_to(
-            self.network,
-            body | prototype_head(features, episodes.support.targets, self.sharpness),
-            episodes.support,
-            self.alpha,
-            self.inner_steps,
-            second_order=self.second_order,
+            self.network, start, support, self.alpha, self.inner_steps, self.second_order
         )
-        return self.network.loss(adapted, episodes.query)
+        return self.network.loss(adapted, query)
 
-    def adapt(self, state: State, support: Batch, key: Key) -> Predictor:
+    def adapt(self, state: Trainable, support: Batch, key: Key) -> Predictor:
         body = per_task(state["weights"], len(support.inputs))
         features = self.network.viewed(body, support.inputs)
         weights = body | prototype_head(features, support.targets, self.sharpness)

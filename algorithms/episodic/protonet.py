@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Rate, State, Weights
-from metatrail.algorithms.episodic.running import body_for, tracked
-from metatrail.algorithms.gradients import descend, trainable
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, State, Weights
+from metatrail.algorithms.episodic.running_statistics import body_for, tracked
+from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network, linear
+from metatrail.algorithms.options import Rate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProtoNet:
     network: Network
     beta: Rate
@@ -25,7 +26,7 @@ class ProtoNet:
         return trainable(self.network.new_body(key))
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        after, loss, _ = descend(self.loss, state, self.beta, episodes, by=self.network.optimiser)
+        after, loss, _ = self.network.descend(self.loss, state, self.beta, episodes)
         return tracked(self.network, state, after, episodes), {"loss": loss}
 
     def loss(self, body: Weights, episodes: Episodes) -> Tensor:

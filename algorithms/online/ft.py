@@ -6,20 +6,21 @@ Beside it, the state keeps each task's own head as `taskN.head.*`.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from metatrail.algorithms.core import Key, Metrics, Predictor, Rate, State, Task, Weights
-from metatrail.algorithms.networks import select, under, without
+from metatrail.algorithms.core import Key, Metrics, Predictor, Task, Weights
 from metatrail.algorithms.online.setup import Setup
+from metatrail.algorithms.options import Rate
+from metatrail.algorithms.weights import select, under, without
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FT:
     setup: Setup
     beta5: Rate
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> Weights:
         return self.setup.new_weights(key)
 
-    def learn(self, state: Weights, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+    def learn(self, state: Weights, tasks: Sequence[Task], key: Key) -> tuple[Weights, Metrics]:
         weights = without(state, "task")
         weights |= self.setup.own_head(weights, tasks[-1], key)
         weights = self.setup.finetune(weights, tasks[-1], self.beta5, key)

@@ -13,40 +13,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metatrail.algorithms.core import (
-    Batch,
-    Episodes,
-    Key,
-    Metrics,
-    Predictor,
-    Rate,
-    State,
-    Task,
-    Weights,
-)
-from metatrail.algorithms.gradients import Losses, descend, shared, trainable
-from metatrail.algorithms.networks import per_task, stack, without
-from metatrail.algorithms.online.setup import Setup, store_heads
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Task, Weights
+from metatrail.algorithms.gradients import Losses, shared, trainable
+from metatrail.algorithms.online.setup import Setup, SharedStart
+from metatrail.algorithms.options import Count, Rate, ReplaySteps
+from metatrail.algorithms.weights import per_task, without
 
 LEAVES, BRANCHES = 4, 2
 SIGMA = 10.0  # of the soft assignment to leaves
 RECONSTRUCTION_WEIGHT = 0.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class HSML:
     setup: Setup
     beta3: Rate  # meta-update; the rates are named as in OSML
     beta4: Rate  # inner step
     beta5: Rate  # fine-tune
     gate_rate: Rate  # meta-update of the embedder, the tree and the gate
-    meta_steps: int
-    meta_batch: int
-    inner_steps: int
+    meta_steps: ReplaySteps
+    meta_batch: Count
+    inner_steps: Count
     second_order: bool
-    hidden: int = 128
+    hidden: Count
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> SharedStart:
         network, theta, hidden = self.setup.network, self.setup.new_weights(key), self.hidden
         *sides, channels = network.input_shape
         flat = 32 * math.prod(-(-side // 4) for side in sides) if sides else channels
@@ -74,22 +65,15 @@ class HSML:
             own["hsml.gate.bias"] += 3
         return {"shared": trainable(theta | own), "heads": []}
 
-    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
-        meta, metrics = state["shared"], {}
-        start = self.start_for(meta["weights"], tasks[-1], key)
-        heads = [*state["heads"], self.setup.own_head(start, tasks[-1], key)]
-        rates = {
-            n: self.gate_rate if n.startswith("hsml.") else self.beta3 for n in meta["weights"]
-        }
-        everyone = range(len(tasks))
-        for step in range(self.meta_steps):
-            picks, episodes = self.setup.replay(tasks, everyone, self.meta_batch, key / step)
-            own = stack([heads[pick] for pick in picks])
-            meta, metrics["loss"], adapted = descend(
-                self.meta_loss, meta, rates, own, episodes, by=self.setup.network.optimiser
-            )
-            store_heads(heads, picks, adapted)
-        return {"shared": meta, "heads": heads}, metrics
+    def learn(
+        self, state: SharedStart, tasks: Sequence[Task], key: Key
+    ) -> tuple[SharedStart, Metrics]:
+        weights = state["shared"]["weights"]
+        head = self.setup.own_head(self.start_for(weights, tasks[-1], key), tasks[-1], key)
+        state = {**state, "heads": [*state["heads"], head]}
+        rates = {n: self.gate_rate if n.startswith("hsml.") else self.beta3 for n in weights}
+        steps, count = self.meta_steps, self.meta_batch
+        return self.setup.replayed(self.meta_loss, state, rates, tasks, steps, count, key)
 
     def meta_loss(self, weights: Weights, heads: Weights, episodes: Episodes) -> Losses:
         start, reconstruction = customise(weights, episodes.support)
@@ -103,10 +87,10 @@ class HSML:
         support = self.setup.episodes([task], key / "gate").support
         return shared(customise(per_task(weights, 1), support)[0])
 
-    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+    def adapt(self, state: SharedStart, task: Task, key: Key) -> Predictor:
         return self.recall(state, task, -1, key)
 
-    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+    def recall(self, state: SharedStart, task: Task, place: int, key: Key) -> Predictor:
         weights = self.start_for(state["shared"]["weights"], task, key) | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)
 

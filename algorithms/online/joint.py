@@ -8,47 +8,41 @@ from dataclasses import dataclass
 
 import torch
 
-from metatrail.algorithms.core import Batch, Key, Metrics, Predictor, Rate, State, Task, Weights
-from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
-from metatrail.algorithms.networks import select, stack
-from metatrail.algorithms.online import kinship
-from metatrail.algorithms.online.setup import Setup, store_heads
+from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, Task, Weights
+from metatrail.algorithms.gradients import Losses, inner_loop, trainable
+from metatrail.algorithms.online import task_clustering
+from metatrail.algorithms.online.setup import Setup, SharedStart
+from metatrail.algorithms.options import Amount, Count, Rate, ReplaySteps
+from metatrail.algorithms.weights import select
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Joint:
     setup: Setup
     beta3: Rate  # replay; the rates are named as in OSML
     beta4: Rate  # a task's own head, in replay; unused when the head is shared
     beta5: Rate  # fine-tune
-    meta_steps: int
-    meta_batch: int
-    focus: float = 0.0  # how much replay prefers tasks that look like the new one, as in OSML+
+    meta_steps: ReplaySteps
+    meta_batch: Count
+    focus: Amount = 0.0  # how much replay prefers tasks that look like the new one, as in OSML+
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> SharedStart:
         return {"shared": trainable(self.setup.new_weights(key)), "heads": []}
 
-    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
-        shared, metrics = state["shared"], {}
-        heads = [*state["heads"], self.setup.own_head(shared["weights"], tasks[-1], key)]
-        everyone, signatures, chances = range(len(tasks)), [], None
+    def learn(
+        self, state: SharedStart, tasks: Sequence[Task], key: Key
+    ) -> tuple[SharedStart, Metrics]:
+        head, chances = self.setup.own_head(state["shared"]["weights"], tasks[-1], key), None
+        state = {**state, "heads": [*state["heads"], head]}
         if self.focus:
-            newest = kinship.signature(self.setup, tasks[-1], key / "signature")
-            signatures = [*state.get("signatures", []), newest]
-            chances = kinship.nearness(kinship.distances(signatures)) ** self.focus
-        for step in range(self.meta_steps):
-            picks, episodes = self.setup.replay(
-                tasks, everyone, self.meta_batch, key / step, chances
-            )
-            batch = Batch(*(torch.cat(both, 1) for both in zip(*episodes[:2], strict=True)))
-            own = stack([heads[pick] for pick in picks])
-            shared, metrics["loss"], stepped = descend(
-                self.loss, shared, self.beta3, own, batch, by=self.setup.network.optimiser
-            )
-            store_heads(heads, picks, stepped)
-        return {"shared": shared, "heads": heads, "signatures": signatures}, metrics
+            newest = task_clustering.signature(self.setup, tasks[-1], key / "signature")
+            state["signatures"] = [*state.get("signatures", []), newest]
+            chances = task_clustering.nearness(state["signatures"]) ** self.focus
+        steps, count = self.meta_steps, self.meta_batch
+        return self.setup.replayed(self.loss, state, self.beta3, tasks, steps, count, key, chances)
 
-    def loss(self, shared: Weights, heads: Weights, batch: Batch) -> Losses:
+    def loss(self, shared: Weights, heads: Weights, episodes: Episodes) -> Losses:
+        batch = Batch(*(torch.cat(both, 1) for both in zip(*episodes[:2], strict=True)))
         top = self.setup.head_alone
         features = self.setup.network.features(shared, batch.inputs)
         loss = top.loss(select(shared | heads, "head."), Batch(features, batch.targets))
@@ -56,15 +50,17 @@ class Joint:
             heads = inner_loop(top, heads, Batch(features.detach(), batch.targets), self.beta4, 1)
         return Losses(loss, kept=heads)
 
-    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+    def adapt(self, state: SharedStart, task: Task, key: Key) -> Predictor:
         return self.recall(state, task, -1, key)
 
-    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+    def recall(self, state: SharedStart, task: Task, place: int, key: Key) -> Predictor:
         weights = state["shared"]["weights"] | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)
 
-    def buffered(self, state: State) -> list[int]:
+    def buffered(self, state: SharedStart) -> list[int]:
         return list(range(len(state["heads"])))
 
-    def for_sharing(self, state: State) -> State:
-        return state | {"signatures": kinship.shareable(self.setup, state.get("signatures", []))}
+    def for_sharing(self, state: SharedStart) -> SharedStart:
+        if not self.focus:
+            return state
+        return {**state, "signatures": task_clustering.shareable(self.setup, state["signatures"])}

@@ -9,21 +9,28 @@ A head that all tasks share is kept as one more layer, with a single block.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 from torch import Tensor
 
-from metatrail.algorithms.core import Episodes, Key, Metrics, Predictor, Rate, State, Task, Weights
-from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
-from metatrail.algorithms.networks import select, separate, side_by_side, stack, without
+from metatrail.algorithms.core import Episodes, Key, Metrics, Predictor, Task, Weights
+from metatrail.algorithms.gradients import Losses, inner_loop, trainable
 from metatrail.algorithms.online.setup import Setup, store_heads
 from metatrail.algorithms.optimisers import Trainable
+from metatrail.algorithms.options import Amount, Count, Rate, ReplaySteps, Steps
+from metatrail.algorithms.weights import select, separate, side_by_side, stack, without
 
 Graph = list[list[Trainable]]  # by layer, then block
 Pathway = list[int]
 
 
-@dataclass(frozen=True)
+class Memory(TypedDict):
+    graph: Graph
+    pathways: list[Pathway]  # by task
+    heads: list[Weights]  # by task; empty dicts if all tasks share a head
+
+
+@dataclass(frozen=True, kw_only=True)
 class OSML:
     setup: Setup
     beta1: Rate  # weights, in the search
@@ -31,16 +38,16 @@ class OSML:
     beta3: Rate  # meta-update of a block
     beta4: Rate  # inner step; also the alpha of eq. 4
     beta5: Rate  # fine-tune
-    search_steps: int
-    meta_steps: int  # N_meta
-    meta_batch: int  # the K of eq. 6
-    inner_steps: int
-    routing: Literal["search", "fixed", "random", "oracle"] = "search"  # the others are controls
-    novel: Literal["random", "copy"] = "random"  # a copy is of the last task's block, with noise
-    margin: float = 0.0  # by which a novel block's o must lead
-    search_moves_graph: bool = False  # eq. 5 to the letter: the search changes every block
+    search_steps: Steps
+    meta_steps: ReplaySteps  # N_meta
+    meta_batch: Count  # the K of eq. 6
+    inner_steps: Count
+    routing: Literal["search", "fixed", "random", "oracle"]  # the others are controls
+    novel: Literal["random", "copy"]  # a copy is of the last task's block, with noise
+    margin: Amount  # by which a novel block's o must lead
+    search_moves_graph: bool  # eq. 5 to the letter: the search changes every block
 
-    def init(self, key: Key) -> State:
+    def init(self, key: Key) -> Memory:
         network = self.setup.network
         graph = [
             [trainable(block) for block in network.new_blocks(key, layer)]
@@ -50,23 +57,29 @@ class OSML:
             graph.append([trainable(self.setup.new_head(key))])
         return {"graph": graph, "pathways": [], "heads": []}
 
-    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+    def learn(self, state: Memory, tasks: Sequence[Task], key: Key) -> tuple[Memory, Metrics]:
         graph, task = [list(blocks) for blocks in state["graph"]], tasks[-1]
-        if task.domain is not None and state["pathways"]:
-            pathway = self.by_domain(graph, state["pathways"], tasks, key / "domain")
-        elif self.routing in ("search", "oracle") and state["pathways"]:
-            pathway = self.search(graph, state["pathways"][-1], task, key / "search")  # line 5
-        else:  # the first task has nothing to choose from
-            random = (key / "pathway").generator()
-            pathway = [int(random.integers(len(blocks))) for blocks in graph]
+        pathway = self.route(graph, state["pathways"], tasks, key)  # line 5
         pathways = [*state["pathways"], pathway]
         heads = [*state["heads"], self.setup.own_head(along(graph, pathway), task, key)]
         metrics = self.update_blocks(graph, pathways, heads, tasks, key)
         counts = {f"blocks/layer{n + 1}": len(graph[n]) for n in range(self.setup.network.depth)}
         return {"graph": graph, "pathways": pathways, "heads": heads}, {**metrics, **counts}
 
-    def search(self, graph: Graph, previous: Pathway, task: Task, key: Key) -> Pathway:
-        """Section 3.1, on a scratch copy of the graph. A novel block that wins joins `graph`."""
+    def route(
+        self, graph: Graph, earlier: list[Pathway], tasks: Sequence[Task], key: Key
+    ) -> Pathway:
+        """The new task's pathway. Novel blocks on it join `graph`."""
+        if not earlier or self.routing in ("fixed", "random"):  # the first task has no choice
+            random = (key / "pathway").generator()
+            return [int(random.integers(len(blocks))) for blocks in graph]
+        if tasks[-1].domain is not None:
+            return self.by_domain(graph, earlier, tasks, key / "domain")
+        found = self.search(graph, earlier[-1], tasks[-1], key / "search")
+        return self.select_blocks(graph, found)
+
+    def search(self, graph: Graph, previous: Pathway, task: Task, key: Key) -> Weights:
+        """Eq. 5, on a copy of the graph with a novel block in each layer. `L.mix` holds the o."""
         network = self.setup.network
         weights = graph[-1][0]["weights"] if self.setup.shared_head else self.setup.new_head(key)
         for layer, blocks in enumerate(graph[: network.depth]):
@@ -74,27 +87,25 @@ class OSML:
             wide = side_by_side([*(block["weights"] for block in blocks), novel])
             weights = weights | wide | {f"{layer}.mix": network.zeros(len(blocks) + 1)}
 
-        scratch = trainable(weights)
+        copy = trainable(weights)
         rates = {name: self.beta2 if name.endswith(".mix") else self.beta1 for name in weights}
-        for step in range(self.search_steps):  # eq. 5
+        for step in range(self.search_steps):
             episodes = self.setup.episodes([task], key / "step" / step)
-            scratch = descend(
-                self.search_loss, scratch, rates, episodes, by=network.optimiser
-            ).trainable
+            copy = network.descend(self.search_loss, copy, rates, episodes).trainable
+        if self.search_moves_graph:
+            take_over(graph, copy["weights"], network.depth)
+        return copy["weights"]
 
+    def select_blocks(self, graph: Graph, searched: Weights) -> Pathway:
+        """In each layer the block with the highest o. A tie goes to an old one."""
         pathway = [0] * len(graph)
-        for layer, blocks in enumerate(graph[: network.depth]):
-            found = select(scratch["weights"], f"{layer}.")
-            importance = found.pop(f"{layer}.mix").tolist()
+        for layer, blocks in enumerate(graph[: self.setup.network.depth]):
+            importance = searched[f"{layer}.mix"].tolist()
             importance[-1] -= self.margin
-            pathway[layer] = importance.index(max(importance))  # a tie goes to an old block
-            *old, novel = separate(found, len(importance))
-            if self.search_moves_graph:
-                blocks[:] = [{**was, "weights": now} for was, now in zip(blocks, old, strict=True)]
+            pathway[layer] = importance.index(max(importance))
             if pathway[layer] == len(blocks):
+                novel = blocks_in(searched, layer)[-1]
                 blocks.append(trainable({name: value.clone() for name, value in novel.items()}))
-        if self.search_moves_graph and self.setup.shared_head:
-            graph[-1][0] = {**graph[-1][0], "weights": select(scratch["weights"], "head.")}
         return pathway
 
     @property
@@ -145,19 +156,17 @@ class OSML:
         ]
         for step in range(self.meta_steps):
             for layer, block in enumerate(pathways[-1]):
+                own = graph[layer][block]
                 picks, episodes = self.setup.replay(
                     tasks, sharers[layer], self.meta_batch, key / step / layer
                 )
-                updated = graph[layer][block]["weights"]
-                rest = [without(along(graph, pathways[k]) | heads[k], *updated) for k in picks]
-                graph[layer][block], metrics["loss"], adapted = descend(
-                    self.block_loss,
-                    graph[layer][block],
-                    self.beta3,
-                    stack(rest),
-                    episodes,
-                    by=self.setup.network.optimiser,
+                # Each task keeps to its own pathway in the other layers.
+                networks = [along(graph, pathways[k]) | heads[k] for k in picks]
+                rest = stack([without(weights, *own["weights"]) for weights in networks])
+                step_taken = self.setup.network.descend(
+                    self.block_loss, own, self.beta3, rest, episodes
                 )
+                graph[layer][block], metrics["loss"], adapted = step_taken
                 store_heads(heads, picks, adapted)
         return metrics
 
@@ -168,14 +177,14 @@ class OSML:
         kept = {} if self.setup.shared_head else select(adapted, "head.")
         return Losses(network.loss(adapted, episodes.query), kept=kept)
 
-    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+    def adapt(self, state: Memory, task: Task, key: Key) -> Predictor:
         return self.recall(state, task, -1, key)
 
-    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+    def recall(self, state: Memory, task: Task, place: int, key: Key) -> Predictor:
         weights = along(state["graph"], state["pathways"][place]) | state["heads"][place]
         return self.setup.finetuned(weights, task, self.beta5, key)  # eq. 7
 
-    def pathways(self, state: State) -> list[Pathway]:
+    def pathways(self, state: Memory) -> list[Pathway]:
         return [pathway[: self.setup.network.depth] for pathway in state["pathways"]]
 
 
@@ -183,3 +192,16 @@ def along(graph: Graph, pathway: Pathway) -> Weights:
     """The network that a pathway picks out."""
     blocks = (layer[block]["weights"] for layer, block in zip(graph, pathway, strict=True))
     return {name: value for block in blocks for name, value in block.items()}
+
+
+def blocks_in(searched: Weights, layer: int) -> list[Weights]:
+    wide = select(searched, f"{layer}.")
+    count = len(wide.pop(f"{layer}.mix"))
+    return separate(wide, count)
+
+
+def take_over(graph: Graph, searched: Weights, depth: int) -> None:
+    """The ablation `search_moves_graph`: every old block keeps what the search did to it."""
+    for layer, blocks in enumerate(graph):
+        moved = blocks_in(searched, layer) if layer < depth else [select(searched, "head.")]
+        blocks[:] = [{**was, "weights": now} for was, now in zip(blocks, moved, strict=False)]

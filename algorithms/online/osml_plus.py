@@ -8,94 +8,103 @@ learns all its group's classes as one wide task, in which a class is a direction
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import mode
+from typing import TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from metatrail.algorithms.core import Batch, Key, Metrics, Predictor, Rate, State, Task, Weights
+from metatrail.algorithms.core import Batch, Key, Metrics, Predictor, Task, Weights
 from metatrail.algorithms.cosine import class_logits, directions
-from metatrail.algorithms.gradients import descend, trainable
-from metatrail.algorithms.networks import per_task, without
-from metatrail.algorithms.online import kinship
+from metatrail.algorithms.gradients import trainable
+from metatrail.algorithms.online import task_clustering
 from metatrail.algorithms.online.setup import Setup
-from metatrail.algorithms.optimisers import stepped
+from metatrail.algorithms.optimisers import Trainable, stepped
+from metatrail.algorithms.options import Amount, Count, Rate, ReplaySteps, Share
+from metatrail.algorithms.weights import per_task, without
 
-BUFFER = ("places", "signatures", "classes")  # the state's lists with an entry for each kept task
 CLASS_ROWS = 64  # a group's classes are padded to a multiple, so that recorded steps stay of use
 IMPRINT_IMAGES = 128
 PRIOR_IMAGES = 5  # what a shared label's earlier direction counts for, beside a new task's images
 
 
-@dataclass(frozen=True)
+class Buffered(TypedDict):
+    """A task that is kept for replay."""
+
+    place: int  # in the stream
+    signature: Tensor
+    classes: Tensor  # a direction for each, in the features of its group's body
+
+
+class Memory(TypedDict):
+    bodies: list[Weights]  # by group: one block in each layer
+    groups: list[int]  # of every task so far
+    buffer: list[Buffered]
+
+
+@dataclass(frozen=True, kw_only=True)
 class OSMLPlus:
     setup: Setup
     beta3: Rate  # replay, falling to zero within each task; the rates are named as in OSML
     beta5: Rate  # fine-tune
     contrast: Rate  # multiplies the cosines
-    meta_steps: int
-    meta_batch: int  # tasks in a step
-    task_images: int  # of each of them
-    focus: float  # how much replay prefers tasks that look like the new one
-    sharing: float  # the part of a block's step that the other blocks of its layer take too
-    most_blocks: int  # in a layer; 1 turns growth off
-    separation: float  # the silhouette at which a group splits
-    buffer: int  # the most tasks that are kept for replay
-    finetune: bool = True  # needless where focused replay has already fitted the task
+    meta_steps: ReplaySteps
+    meta_batch: Count  # tasks in a step
+    task_images: Count  # of each of them
+    focus: Amount  # how much replay prefers tasks that look like the new one
+    sharing: Share  # the part of a block's step that the other blocks of its layer take too
+    most_blocks: Count  # in a layer; 1 turns growth off
+    separation: Amount  # the silhouette at which a group splits
+    buffer: Count  # the most tasks that are kept for replay
+    finetune: bool  # needless where focused replay has already fitted the task
 
-    def __post_init__(self) -> None:
-        if self.sharing > 1:
-            raise ValueError(f"sharing is a part of a step, so 1 at most, not {self.sharing}.")
+    def init(self, key: Key) -> Memory:
+        return {"bodies": [self.setup.network.new_body(key)], "groups": [], "buffer": []}
 
-    def init(self, key: Key) -> State:
-        return {"bodies": [self.setup.network.new_body(key)], "groups": []} | {
-            name: [] for name in BUFFER
-        }
-
-    def learn(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+    def learn(self, state: Memory, tasks: Sequence[Task], key: Key) -> tuple[Memory, Metrics]:
         state = self.regroup(self.admit(state, tasks, key), tasks, key / "regroup")
         state, metrics = self.replay(state, tasks, key) if self.meta_steps else (state, {})
         layers = range(self.setup.network.depth)
         counts = {f"blocks/layer{layer + 1}": len(state["bodies"]) for layer in layers}
-        return state, {**metrics, **counts, "buffer": len(state["places"])}
+        return state, {**metrics, **counts, "buffer": len(state["buffer"])}
 
-    def admit(self, state: State, tasks: Sequence[Task], key: Key) -> State:
-        """Keep the new task, if need be in place of the oldest one of the largest group."""
-        kept = {name: list(state[name]) for name in BUFFER}
-        if len(kept["places"]) >= self.buffer:
-            groups = [state["groups"][place] for place in kept["places"]]
-            for entries in kept.values():
-                del entries[groups.index(mode(groups))]
-        kept["places"].append(len(tasks) - 1)
-        kept["signatures"].append(kinship.signature(self.setup, tasks[-1], key / "signature"))
-        kept["classes"].append(None)
-        return {**state, **kept}
+    def admit(self, state: Memory, tasks: Sequence[Task], key: Key) -> Memory:
+        """Keep the new task, in the group of its nearest. The oldest of the largest makes room."""
+        buffer, groups = list(state["buffer"]), groups_of(state)
+        if len(buffer) >= self.buffer:
+            del buffer[groups.index(mode(groups))]
+        signature = task_clustering.signature(self.setup, tasks[-1], key / "signature")
+        group, classes = 0, self.setup.network.zeros(0)
+        if buffer:
+            apart = task_clustering.distances([*signatures(buffer), signature])
+            nearest = buffer[int(apart[-1, :-1].argmin())]
+            group, classes = state["groups"][nearest["place"]], nearest["classes"]
+        buffer.append({"place": len(tasks) - 1, "signature": signature, "classes": classes})
+        return {**state, "groups": [*state["groups"], group], "buffer": buffer}
 
-    def regroup(self, state: State, tasks: Sequence[Task], key: Key) -> State:
+    def regroup(self, state: Memory, tasks: Sequence[Task], key: Key) -> Memory:
         """Group the buffer anew. Each group goes on from the blocks that most of its tasks used.
 
         So a group that splits gets copies of its blocks, and of two that merge one set is dropped.
         """
-        places, count = state["places"], len(state["bodies"])
-        apart = kinship.distances(state["signatures"])
-        now = kinship.grouped(apart, self.most_blocks, count, self.separation)
-        was = [state["groups"][place] for place in places[:-1]]
-        nearest = int(apart[-1, :-1].argmin()) if was else 0
-        moves = list(zip([*was, was[nearest] if was else 0], now, strict=True))
+        buffer, count = list(state["buffer"]), len(state["bodies"])
+        apart = task_clustering.distances(signatures(buffer))
+        now = task_clustering.grouped(apart, self.most_blocks, count, self.separation)
+        moves = list(zip(groups_of(state), now, strict=True))
         parents = [mode(old for old, new in moves if new == n) for n in range(max(now) + 1)]
         bodies = [state["bodies"][parent] for parent in parents]
 
         # Tasks that have left the buffer follow most of their group.
         heirs = [mode([new for old, new in moves if old == n] or [0]) for n in range(count)]
-        groups, classes = [*(heirs[old] for old in state["groups"]), 0], list(state["classes"])
-        known = classes[nearest] if self.setup.shared_head else None
-        for n, (place, (old, new)) in enumerate(zip(places, moves, strict=True)):
-            groups[place] = new
-            outdated = parents[new] != old and len(tasks[place])  # a shared model has no images
-            if classes[n] is None or outdated:
-                classes[n] = self.imprint(bodies[new], tasks[place], known, key / n)
-        return {**state, "bodies": bodies, "groups": groups, "classes": classes}
+        groups = [heirs[old] for old in state["groups"]]
+        known = buffer[-1]["classes"] if self.setup.shared_head else None  # its nearest's
+        for n, (kept, (old, new)) in enumerate(zip(state["buffer"], moves, strict=True)):
+            groups[kept["place"]], task = new, tasks[kept["place"]]
+            is_new, has_other_body = n == len(buffer) - 1, parents[new] != old
+            if is_new or (has_other_body and len(task)):  # a shared model has no images
+                buffer[n] = {**kept, "classes": self.imprint(bodies[new], task, known, key / n)}
+        return {"bodies": bodies, "groups": groups, "buffer": buffer}
 
     @torch.no_grad()
     def imprint(self, body: Weights, task: Task, known: Tensor | None, key: Key) -> Tensor:
@@ -108,45 +117,38 @@ class OSMLPlus:
         # An output without images needs some direction too.
         return normalize(sums + network.uniform(key / "any", *sums.shape) / 100, dim=-1)
 
-    def replay(self, state: State, tasks: Sequence[Task], key: Key) -> tuple[State, Metrics]:
+    def replay(self, state: Memory, tasks: Sequence[Task], key: Key) -> tuple[Memory, Metrics]:
         """Each step trains one pathway and its classes, on some tasks of its group."""
-        groups = np.array([state["groups"][place] for place in state["places"]])
-        members = [np.flatnonzero(groups == n) for n in range(len(state["bodies"]))]
-        chances = kinship.nearness(kinship.distances(state["signatures"])) ** self.focus
+        bodies, buffer, groups = state["bodies"], list(state["buffer"]), np.array(groups_of(state))
+        members = [np.flatnonzero(groups == n) for n in range(len(bodies))]
+        chances = task_clustering.nearness(signatures(buffer)) ** self.focus
         owners = dict(enumerate(members))  # by group: the tasks whose classes it trains
         if self.setup.shared_head:  # the new task's classes stand for those of its whole group
-            chances, owners = (
-                chances * (groups == groups[-1]),
-                {groups[-1]: members[groups[-1]][-1:]},
-            )
-        bodies, classes = list(state["bodies"]), list(state["classes"])
-        learning = {
-            group: trainable(
-                bodies[group] | {"classes": self.table([classes[n] for n in own], key)}
-            )
-            for group, own in owners.items()
-        }
+            chances = chances * (groups == groups[-1])
+            owners = {groups[-1]: members[groups[-1]][-1:]}
+        learning = {}
+        for group, own in owners.items():
+            classes = self.table([buffer[n]["classes"] for n in own], key)
+            learning[group] = trainable(bodies[group] | {"classes": classes})
+
         for step in range(self.meta_steps):
             random = (key / step).generator()
             group = random.choice(groups, p=chances / chances.sum())
             among = chances[members[group]]
             picks = random.choice(len(among), self.meta_batch, p=among / among.sum())
-            drawn = [(n, tasks[state["places"][members[group][n]]]) for n in picks]
-            weights = learning[group]["weights"] | bodies[group]
-            learning[group], loss, _ = descend(
-                self.loss,
-                {**learning[group], "weights": weights},
-                self.beta3 * (1 - step / self.meta_steps),
-                self.pooled(drawn, len(weights["classes"]), key / step / "images"),
-                by=self.setup.network.optimiser,
-            )
+            drawn = [(n, tasks[buffer[members[group][n]]["place"]]) for n in picks]
+            weights = learning[group]["weights"] | bodies[group]  # others' steps have moved it
+            batch = self.pooled(drawn, len(weights["classes"]), key / step / "images")
+            rate = self.beta3 * (1 - step / self.meta_steps)
+            before: Trainable = {**learning[group], "weights": weights}
+            learning[group], loss, _ = self.setup.network.descend(self.loss, before, rate, batch)
             bodies = self.spread(bodies, group, without(learning[group]["weights"], "classes"))
 
         for group, own in owners.items():
             by_task = learning[group]["weights"]["classes"].split(self.setup.outputs)
             for n, rows in zip(own, by_task, strict=False):
-                classes[n] = rows.clone()
-        return {**state, "bodies": bodies, "classes": classes}, {"loss": loss}
+                buffer[n] = {**buffer[n], "classes": rows.clone()}
+        return {**state, "bodies": bodies, "buffer": buffer}, {"loss": loss}
 
     def table(self, classes: list[Tensor], key: Key) -> Tensor:
         """The classes of some tasks, padded with classes to which no image belongs."""
@@ -179,15 +181,13 @@ class OSMLPlus:
             for n, body in enumerate(bodies)
         ]
 
-    def adapt(self, state: State, task: Task, key: Key) -> Predictor:
+    def adapt(self, state: Memory, task: Task, key: Key) -> Predictor:
         return self.recall(state, task, len(state["groups"]) - 1, key)
 
-    def recall(self, state: State, task: Task, place: int, key: Key) -> Predictor:
+    def recall(self, state: Memory, task: Task, place: int, key: Key) -> Predictor:
         body = state["bodies"][state["groups"][place]]
-        if place in state["places"]:
-            classes = state["classes"][state["places"].index(place)]
-        else:  # it has left the buffer, and its directions with it
-            classes = self.imprint(body, task, None, key)
+        kept = [each["classes"] for each in state["buffer"] if each["place"] == place]
+        classes = kept[0] if kept else self.imprint(body, task, None, key)
         with torch.no_grad():
             inputs = self.setup.sample(task, key / "statistics").inputs
             features = self.setup.network.features(per_task(body, 1), inputs)[0]
@@ -200,11 +200,22 @@ class OSMLPlus:
             return self.setup.finetuned(weights, task, self.beta5, key)
         return self.setup.predictor(weights, task, key)
 
-    def pathways(self, state: State) -> list[list[int]]:
+    def pathways(self, state: Memory) -> list[list[int]]:
         return [[group] * self.setup.network.depth for group in state["groups"]]
 
-    def buffered(self, state: State) -> list[int]:
-        return list(state["places"])
+    def buffered(self, state: Memory) -> list[int]:
+        return [kept["place"] for kept in state["buffer"]]
 
-    def for_sharing(self, state: State) -> State:
-        return state | {"signatures": kinship.shareable(self.setup, state["signatures"])}
+    def for_sharing(self, state: Memory) -> Memory:
+        shareable = task_clustering.shareable(self.setup, signatures(state["buffer"]))
+        pairs = zip(state["buffer"], shareable, strict=True)
+        return {**state, "buffer": [{**kept, "signature": signature} for kept, signature in pairs]}
+
+
+def groups_of(state: Memory) -> list[int]:
+    """Of the tasks in the buffer."""
+    return [state["groups"][kept["place"]] for kept in state["buffer"]]
+
+
+def signatures(buffer: list[Buffered]) -> list[Tensor]:
+    return [kept["signature"] for kept in buffer]

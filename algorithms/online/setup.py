@@ -2,18 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Predictor, Task, Weights, join_batches
-from metatrail.algorithms.gradients import Losses, descend, inner_loop, trainable
-from metatrail.algorithms.networks import Network, per_task, select
+from metatrail.algorithms.core import (
+    Batch,
+    Episodes,
+    Key,
+    Metrics,
+    Predictor,
+    Task,
+    Weights,
+    join_batches,
+)
+from metatrail.algorithms.gradients import Losses, Objective, descend, inner_loop, trainable
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.optimisers import Rates, Trainable
+from metatrail.algorithms.weights import per_task, select, stack
 
 SAMPLE_SIZE = 256  # images that set batch-norm statistics or a new head; bounds time and memory
 HEAD_STEPS, HEAD_RATE = 30, 0.01
+
+
+class SharedStart(TypedDict):
+    """The state of a learner with one initialisation for all tasks."""
+
+    shared: Trainable
+    heads: list[Weights]  # by task; empty dicts if all tasks share a head
+    signatures: NotRequired[list[Tensor]]  # by task, where replay prefers like tasks
 
 
 class Replay(NamedTuple):
@@ -91,6 +111,28 @@ class Setup:
         picks = [among[n] for n in key.generator().choice(len(among), count, p=shares)]
         return Replay(picks, self.episodes([tasks[pick] for pick in picks], key))
 
+    def replayed(
+        self,
+        objective: Objective,
+        state: SharedStart,
+        rate: Rates,
+        tasks: Sequence[Task],
+        steps: int,
+        count: int,
+        key: Key,
+        chances: NDArray[np.float64] | None = None,
+    ) -> tuple[SharedStart, Metrics]:
+        """Steps on `objective(shared, heads, episodes)`, each for `count` tasks of the buffer."""
+        shared, heads, metrics = state["shared"], list(state["heads"]), {}
+        for step in range(steps):
+            picks, episodes = self.replay(tasks, range(len(tasks)), count, key / step, chances)
+            own = stack([heads[pick] for pick in picks])
+            shared, metrics["loss"], adapted = self.network.descend(
+                objective, shared, rate, own, episodes
+            )
+            store_heads(heads, picks, adapted)
+        return {**state, "shared": shared, "heads": heads}, metrics
+
     def adapted_loss(
         self,
         weights: Weights,
@@ -117,9 +159,7 @@ class Setup:
             batch = self.sample(task, key / "finetune" / step, self.finetune_batch_size)
             batch = self.network.augment(batch, key / "augment" / step)
             decayed = rate * (1 - step / self.finetune_steps)
-            state = descend(
-                self.network.loss, state, decayed, batch, by=self.network.optimiser
-            ).trainable
+            state = self.network.descend(self.network.loss, state, decayed, batch).trainable
         return state["weights"]
 
     def predictor(self, weights: Weights, task: Task, key: Key) -> Predictor:

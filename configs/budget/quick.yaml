@@ -1,3 +1,3 @@
 # @package _global_
 # Minutes on one core. The lengths are each experiment's own.
-budget: {note: "Budget quick: shorter runs than the papers'.", online: {}, few_shot: {}}
+note: "Budget quick: shorter runs than the papers'."

@@ -4,5 +4,3 @@ about: your own images as few-shot episodes (images=PATH)
 data: {source: folder, size: 32}
 network: {depth: 4}
 learners: [protonet, maml, finetune]  # hml would cost twice as much as these together
-at_budget:
-  paper: {data: {size: 84}}

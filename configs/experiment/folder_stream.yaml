@@ -3,5 +3,3 @@ defaults: [_online, _self_]
 about: your own images as a stream of tasks (images=PATH)
 data: {source: folder, size: 32}
 training: {finetune_steps: 100}
-at_budget:
-  paper: {data: {size: 84}}

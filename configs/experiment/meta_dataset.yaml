@@ -4,5 +4,3 @@ about: 60 five-way tasks of flowers, fungi and aircraft, after miniImageNet pre-
 data: {source: meta_dataset, size: 32}
 training: {finetune_steps: 100}
 pretraining: mini_imagenet
-with_modern_recipe:
-  network: {mirror: true}

@@ -4,8 +4,3 @@ about: 60 five-way tasks of characters, flowers and cars, to test a block graph
 data: {source: mixed}
 training: {finetune_steps: 100}
 learners: [osml_plus, osml_plus_fixed]
-with_modern_recipe:
-  network: {mirror: true}
-  training: {finetune_steps: 40}
-  learner:
-    osml_plus: {meta_steps: 100}

@@ -8,8 +8,3 @@ learner:
   meta_sgd: {gamma: 0.003}
   finetune: {alpha: 0.01}
   hml_plus: {against: images}
-at_budget:
-  paper: {network: {width: 64}, training: {meta_batch: 32}}
-with_modern_recipe:
-  network: {jitter: 0.25}
-  training: {steps: 6000, meta_batch: 12}

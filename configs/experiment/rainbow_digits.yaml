@@ -7,6 +7,3 @@ network: {width: 16, depth: 3}
 training: {finetune_steps: 50, finetune_batch_size: 20}
 learner:
   all: {meta_steps: 8, search_steps: 4, margin: 0.04, beta3: 0.005, beta5: 0.01}
-with_modern_recipe:  # which lengthens the baselines' replay too
-  learner:
-    osml_plus: {meta_steps: 100, focus: 5.0}

@@ -12,14 +12,10 @@ learner:
     most_blocks: 3
     finetune: false
     space: {beta5: null}
-with_few_samples:  # tuned at samples=60, where longer replay learns the buffer by heart
-  up_to: 120
-  training: {finetune_steps: 100}
-  learner:
-    all: {beta3: 0.015, beta5: 0.008, meta_steps: 8, meta_batch: 2}
-    osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4, search_steps: 5, margin: 0.05}
-    osml_plus: {beta3: 0.003, meta_steps: 150, meta_batch: 4, task_images: 16}
-with_modern_recipe:  # its long replay is better with few samples too, thanks to jitter
-  network: {unpooled: 2, views: 5}
-  learner:
-    osml_plus: {beta3: 0.003}
+when:
+  samples<=120:  # tuned at samples=60, where longer replay learns the buffer by heart
+    training: {finetune_steps: 100}
+    learner:
+      all: {beta3: 0.015, beta5: 0.008, meta_steps: 8, meta_batch: 2}
+      osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4, search_steps: 5, margin: 0.05}
+      osml_plus: {beta3: 0.003, meta_steps: 150, meta_batch: 4, task_images: 16}

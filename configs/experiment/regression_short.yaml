@@ -5,3 +5,4 @@ search: {trials: 4}
 training: {steps: 400, validation_episodes: 50, test_episodes: 100, variant_episodes: 100}
 learner:
   all: {beta: 0.01}
+  finetune: {beta: 0.0001}

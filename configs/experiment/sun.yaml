@@ -2,5 +2,3 @@
 defaults: [mini_imagenet, _self_]
 about: scenes, trained 5-way and tested up to 10-way
 data: {source: sun, queries: null}
-at_budget:
-  paper: {data: {queries: null}}

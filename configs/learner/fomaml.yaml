@@ -1,3 +1,3 @@
-extends: maml
+defaults: [maml, _self_]
 about: first-order maml
 second_order: false

@@ -1,6 +1,6 @@
+defaults: [_adapted, _self_]
 _target_: metatrail.algorithms.episodic.hml.HML
 about: maml across nested task sizes, for tasks wider than those it trained on
-extends: _adapted
 alpha: 0.03
 beta: 0.003
 gamma: 0.01

@@ -1,4 +1,4 @@
-extends: hml
+defaults: [hml, _self_]
 about: hml without the transformation omega
 omega: never
 space: {gamma: null}

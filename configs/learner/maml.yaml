@@ -1,6 +1,6 @@
+defaults: [_adapted, _self_]
 _target_: metatrail.algorithms.episodic.maml.MAML
 about: an initialisation that adapts in a few steps
-extends: _adapted
 alpha: 0.03
 beta: 0.003
 inner_steps: 1

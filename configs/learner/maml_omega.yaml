@@ -1,10 +1,11 @@
+defaults: [_adapted, _self_]
 _target_: metatrail.algorithms.episodic.maml_omega.MAMLOmega
 about: maml with hml's transformation omega, a control for its hierarchy
-extends: _adapted
 alpha: 0.03
 beta: 0.003
 gamma: 0.01
 inner_steps: 1
+second_order: true
 annealed: [beta, gamma]
 paper: {alpha: 0.4, beta: 0.001, gamma: 0.001}
 space:

@@ -1,6 +1,6 @@
+defaults: [_adapted, _self_]
 _target_: metatrail.algorithms.episodic.meta_sgd.MetaSGD
 about: maml with a learned step size for every weight
-extends: _adapted
 alpha: 0.03
 beta: 0.003
 gamma: 0.001

@@ -1,3 +1,3 @@
-extends: osml_plus
+defaults: [osml_plus, _self_]
 about: osml_plus with growth off, so one block in each layer
 most_blocks: 1

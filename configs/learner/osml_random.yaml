@@ -1,4 +1,4 @@
-extends: osml
+defaults: [osml, _self_]
 about: osml with random pathways through a graph as large as its own
 sized_by: osml
 routing: random

@@ -1,6 +1,6 @@
+defaults: [_adapted, _self_]
 _target_: metatrail.algorithms.episodic.proto_maml.ProtoMAML
 about: maml with a head that starts from prototypes
-extends: _adapted
 needs_classes: true
 alpha: 0.003
 beta: 0.003

@@ -1,4 +1,4 @@
+# @package _global_
 # The defaults, then every combination.
 defaults: [sobol, _self_]
-method: grid
-trials: null
+search: {method: grid, trials: null}

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from metatrail.datasets.downloads import Remote, fetch
-from metatrail.datasets.files import Files, read_bytes
-from metatrail.datasets.identity import identified
-from metatrail.datasets.records import ImageClass, Listing, Picture, Request
+from metatrail.datasets.files.archives import Files, read_bytes
+from metatrail.datasets.files.downloads import Remote, fetch
+from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sources import named, omniglot
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.splits import shuffled, split_images, split_like_paper
+from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 CLASSES = 100
 OXFORD = "https://www.robots.ox.ac.uk/~vgg/data/"

@@ -2,13 +2,13 @@
 
 import csv
 
-from metatrail.datasets.files import Files, read_bytes, some
-from metatrail.datasets.identity import identified
-from metatrail.datasets.looks import FILTERS
-from metatrail.datasets.records import ImageClass, Listing, Picture, Request
+from metatrail.datasets.files.archives import Files, read_bytes, some
+from metatrail.datasets.files.duplicates import identified
+from metatrail.datasets.sharding.transforms import FILTERS
 from metatrail.datasets.sources import named
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.splits import PAPER_TEST, PAPER_TRAIN, held_out, split_like_paper
+from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 FOLDER, IMAGES = "mini_imagenet", 60_000
 ADVICE = (
@@ -43,10 +43,12 @@ def filtered(request: Request) -> Listing:
     each_filter = PAPER_TEST + PAPER_TRAIN
     scarce = {each.name for each in classes if len(each.train) < len(FILTERS) * each_filter}
     stream = []
-    for index, look in enumerate(FILTERS):
+    for index, transform in enumerate(FILTERS):
         for each in classes:
             own = each.train[0 if each.name in scarce else index * each_filter :]
-            stream.append(split_like_paper(ImageClass(each.name, own, domain=look, look=look)))
+            stream.append(
+                split_like_paper(ImageClass(each.name, own, domain=transform, transform=transform))
+            )
     notes.append("The blur, night and pencil filters are our own: the paper does not define them.")
     if scarce:
         notes.append(f"In {len(scarce)} classes, the three filters are applied to the same images.")

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from metatrail.datasets.downloads import Remote, fetch, places
-from metatrail.datasets.files import Files, is_archive, list_files
-from metatrail.datasets.images import is_image
-from metatrail.datasets.records import ImageClass, Picture, Request
+from metatrail.datasets.files.archives import Files, is_archive, list_files
+from metatrail.datasets.files.downloads import Remote, fetch, places
+from metatrail.datasets.files.images import is_image
 from metatrail.datasets.specs import DataError
+from metatrail.datasets.types import ImageClass, Picture, Request
 
 
 def gather(request: Request, folder: str, otherwise: Remote | str) -> Files:

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from metatrail.datasets.downloads import Remote, fetch, places
-from metatrail.datasets.files import list_files, short_hash
-from metatrail.datasets.identity import identified
-from metatrail.datasets.images import is_image
-from metatrail.datasets.looks import TURNS
-from metatrail.datasets.records import ImageClass, Listing, Picture, Request
+from metatrail.datasets.files.archives import list_files, short_hash
+from metatrail.datasets.files.downloads import Remote, fetch, places
+from metatrail.datasets.files.duplicates import identified
+from metatrail.datasets.files.images import is_image
+from metatrail.datasets.sharding.transforms import TURNS
 from metatrail.datasets.splits import held_out
+from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 MIRRORS = ("https://raw.githubusercontent.com/brendenlake/omniglot/master/python/",)
 BACKGROUND = Remote(
@@ -35,7 +35,7 @@ def omniglot(request: Request) -> Listing:
     background = [held_out(c, "validation") if c.domain in validation else c for c in background]
     found, facts = identified(background + evaluation, request.cache)
     classes = [
-        each._replace(name=f"{each.name}/{turn}", look=turn) if each.train else each
+        each._replace(name=f"{each.name}/{turn}", transform=turn) if each.train else each
         for each in found
         for turn in (TURNS if each.train else TURNS[:1])
     ]

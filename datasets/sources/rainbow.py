@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metatrail.datasets.downloads import Remote, fetch
-from metatrail.datasets.looks import COLOURS, SCALES, TURNS
-from metatrail.datasets.records import ImageClass, Listing, Picture, Request
+from metatrail.datasets.files.downloads import Remote, fetch
+from metatrail.datasets.sharding.transforms import COLOURS, SCALES, TURNS
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.splits import split_images
+from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 MIRRORS = (
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
@@ -83,9 +83,11 @@ def _dealt(
         decks[label].append(picture)
     classes, each = [], train + test
     for task, style in enumerate(styles):
-        look = "/".join(style)
+        transform = "/".join(style)
         for digit, deck in enumerate(decks):
             hand = deck[task * each : (task + 1) * each]
-            whole = ImageClass(str(digit), hand, domain=style[1], task=look, look=look)
+            whole = ImageClass(
+                str(digit), hand, domain=style[1], task=transform, transform=transform
+            )
             classes.append(split_images(whole, test))
     return classes

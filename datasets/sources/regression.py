@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from metatrail.datasets.fitting import Fit
+from metatrail.datasets.resolve import Fit
 from metatrail.datasets.specs import DataError, DataSpec
 
 INPUTS = 10

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from metatrail.datasets.files import Files, Name, some
-from metatrail.datasets.fitting import WAYS
-from metatrail.datasets.identity import identified
-from metatrail.datasets.records import Listing, Request
+from metatrail.datasets.files.archives import Files, Name, some
+from metatrail.datasets.files.duplicates import identified
+from metatrail.datasets.resolve import WAYS
 from metatrail.datasets.sources import named
 from metatrail.datasets.splits import split_classes
+from metatrail.datasets.types import Listing, Request
 
 FEWEST_IMAGES = 10  # enough for 5 shots and 5 queries
 SUN = "SUN2012.tar.gz or SUN397.tar.gz. experiment=places is a stand-in"

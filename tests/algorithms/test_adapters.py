@@ -7,7 +7,8 @@ import torch
 from torch.nn import functional
 
 from metatrail.algorithms.core import Key
-from metatrail.algorithms.networks import Network, per_task, separate
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.weights import per_task, separate
 
 pytestmark = pytest.mark.usefixtures("float64")
 KEY = Key((0,))

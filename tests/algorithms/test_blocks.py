@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from metatrail.algorithms import blocks, convolution
-from metatrail.algorithms.blocks import Statistics, conv_block, first_maps
+from metatrail.algorithms.engine import blocks, convolution
+from metatrail.algorithms.engine.blocks import Statistics, conv_block, first_maps
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from reference import plain_meta_gradient, random_batch, random_weights
 
-from metatrail.algorithms import blocks, chunks, convolution
 from metatrail.algorithms.core import Batch, Episodes
+from metatrail.algorithms.engine import blocks, chunks, convolution
 from metatrail.algorithms.gradients import (
     Losses,
     descend,
@@ -14,8 +14,9 @@ from metatrail.algorithms.gradients import (
     meter,
     trainable,
 )
-from metatrail.algorithms.networks import Network, per_task, select, without
+from metatrail.algorithms.networks import Network
 from metatrail.algorithms.optimisers import updated
+from metatrail.algorithms.weights import per_task, select, without
 
 SMALL = Network((8, 8, 1), 3, 2)
 NETWORKS = {

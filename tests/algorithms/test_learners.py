@@ -19,18 +19,18 @@ from toy_problems import (
 )
 
 from metatrail.algorithms import gradients
-from metatrail.algorithms.accelerate import Replayer
 from metatrail.algorithms.core import Key
-from metatrail.algorithms.online import joint
-from metatrail.algorithms.recorders import record_on_cpu
+from metatrail.algorithms.engine.recorded_steps import Replayer
+from metatrail.algorithms.engine.recorders import record_on_cpu
+from metatrail.algorithms.online import setup
 from metatrail.datasets.specs import Shape
-from metatrail.orchestrator import roster
-from metatrail.orchestrator.assembly import build_learner, build_network
-from metatrail.orchestrator.jobs import Job
-from metatrail.orchestrator.packing import pack
-from metatrail.orchestrator.plan import changed
-from metatrail.orchestrator.protocols import FewShotProtocol, OnlineProtocol
-from metatrail.orchestrator.trial import restore, run_trial
+from metatrail.orchestrator.config import learners
+from metatrail.orchestrator.search.plan import changed
+from metatrail.orchestrator.storage.checkpoint import pack
+from metatrail.orchestrator.trial.build import build_learner, build_network
+from metatrail.orchestrator.trial.loop import restore, run_trial
+from metatrail.orchestrator.trial.messages import Job
+from metatrail.orchestrator.trial.protocols import FewShotProtocol, OnlineProtocol
 
 EVERY = ONLINE + FEW_SHOT
 KEY = Key(("test",))
@@ -124,7 +124,9 @@ def test_a_prediction_depends_on_its_own_image_and_leaves_the_state_alone(name):
 
 
 @pytest.mark.filterwarnings("error:A step runs slowly")
-@pytest.mark.parametrize("name", [name for name in EVERY if "_target_" in roster.read(name)])
+@pytest.mark.parametrize(
+    "name", [name for name in EVERY if "_target_" in learners.files_of(name)[-1].values]
+)
 def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
     states = []
     for patience in (1, -1):
@@ -137,7 +139,9 @@ def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
     assert states[0] == states[1]
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY if "_target_" in roster.read(name)])
+@pytest.mark.parametrize(
+    "name", [name for name in EVERY if "_target_" in learners.files_of(name)[-1].values]
+)
 def test_every_learner_takes_each_setting_of_the_modern_recipe(name):
     def run(**settings):
         spec = changed(spec_of(name), network=spec_of(name).network.model_copy(update=settings))
@@ -164,12 +168,12 @@ def test_transductive_batch_norm_does_let_test_images_interact(name):
     [
         (name, rate)
         for name in EVERY
-        for rate, bounds in roster.defaults(name)["space"].items()
+        for rate, bounds in learners.defaults(name)["space"].items()
         if bounds
     ],
 )
 def test_each_searched_rate_changes_the_predictions(name, rate):
-    spec, bounds = spec_of(name), roster.defaults(name)["space"][rate]
+    spec, bounds = spec_of(name), learners.defaults(name)["space"][rate]
     if name == "osml":  # the search acts through its choice of blocks, which needs a few steps
         spec = with_options(spec, search_steps=6)
     found = []
@@ -224,7 +228,7 @@ def test_focused_replay_keeps_to_the_tasks_that_look_like_the_new_one(monkeypatc
     data, picked = stream_data(shared_labels=True), []
     data.inputs[:120] = 255 - data.inputs[:120]
     data = replace(data, ordered=True)
-    monkeypatch.setattr(joint, "store_heads", lambda heads, picks, _: picked.append(picks))
+    monkeypatch.setattr(setup, "store_heads", lambda heads, picks, _: picked.append(picks))
     for name in ("joint", "joint_focused"):
         last_update(toy_spec(name, "learner.all.meta_steps=6", data=data), data)
         assert (min(np.ravel(picked[-6:])) >= 2) == (name == "joint_focused")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from configured import configured
 from torch.nn import functional
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Task
@@ -15,12 +16,13 @@ from metatrail.algorithms.episodic.meta_sgd import MetaSGD
 from metatrail.algorithms.episodic.proto_maml import ProtoMAML
 from metatrail.algorithms.episodic.protonet import ProtoNet
 from metatrail.algorithms.gradients import Losses, gradient
-from metatrail.algorithms.networks import Network, per_task, select, side_by_side, stack, without
+from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.dpm import DPM
 from metatrail.algorithms.online.ftml import FTML
 from metatrail.algorithms.online.hsml import HSML, local_response_norm
 from metatrail.algorithms.online.osml import OSML
 from metatrail.algorithms.online.setup import Setup
+from metatrail.algorithms.weights import per_task, select, side_by_side, stack, without
 
 pytestmark = pytest.mark.usefixtures("float64")
 KEY, WAYS, ALPHA = Key(("test",)), 4, 0.05
@@ -99,11 +101,11 @@ def assert_matches_differences(objective, weights, inputs, names, pick=lambda lo
 @pytest.mark.parametrize(
     "learner",
     [
-        MAML(NETWORK, WAYS, ALPHA, 0.001, inner_steps=2),
-        MAMLOmega(NETWORK, WAYS, ALPHA, 0.001, 0.001, 2, "random", "zero", 1, 1.0),
-        MetaSGD(NETWORK, WAYS, ALPHA, 0.001, 0.001),
-        ProtoMAML(NETWORK, ALPHA, 0.001, sharpness=0.5, inner_steps=2),
-        ProtoNet(NETWORK, 0.001, sharpness=0.5),
+        configured(MAML, NETWORK, WAYS, ALPHA, 0.001, inner_steps=2),
+        configured(MAMLOmega, NETWORK, WAYS, ALPHA, 0.001, inner_steps=2),
+        configured(MetaSGD, NETWORK, WAYS, ALPHA, 0.001, 0.001),
+        configured(ProtoMAML, NETWORK, ALPHA, 0.001, sharpness=0.5, inner_steps=2),
+        configured(ProtoNet, NETWORK, 0.001, sharpness=0.5),
     ],
     ids=lambda learner: type(learner).__name__,
 )
@@ -115,19 +117,19 @@ def test_few_shot_meta_gradients_match_finite_differences(learner):
 
 def test_online_second_order_gradients_match_finite_differences():
     settings = {"meta_steps": 1, "meta_batch": 2, "inner_steps": 2, "second_order": True}
-    ftml = FTML(SETUP, 0.001, 0.1, 0.001, **settings)
+    ftml = configured(FTML, SETUP, 0.001, 0.1, 0.001, **settings)
     weights = shaken(ftml.init(KEY)["shared"]["weights"])
     assert_matches_differences(ftml.meta_loss, weights, [{}, episodes()], weights)
-    dpm, gamma = DPM(SETUP, 0.001, 0.1, 0.001, **settings), torch.tensor([0.3, 0.9])
+    dpm, gamma = configured(DPM, SETUP, 0.001, 0.1, 0.001, **settings), torch.tensor([0.3, 0.9])
     assert_matches_differences(dpm.meta_loss, weights, [{}, episodes(), gamma], weights)
-    hsml = HSML(SETUP, 0.001, 0.1, 0.001, 0.001, **settings, hidden=8)
+    hsml = configured(HSML, SETUP, 0.001, 0.1, 0.001, 0.001, **settings, hidden=8)
     weights = shaken(hsml.init(KEY)["shared"]["weights"])
     assert_matches_differences(hsml.meta_loss, weights, [{}, episodes()], weights)
 
 
 @pytest.mark.parametrize("omega", ["new_head", "always", "never"])
 def test_hml_meta_gradients_match_finite_differences(omega):
-    hml = HML(NETWORK, WAYS, ALPHA, 0.001, 0.001, inner_steps=1, omega=omega)
+    hml = configured(HML, NETWORK, WAYS, ALPHA, 0.001, 0.001, inner_steps=1, omega=omega)
     weights, inputs = shaken(hml.init(KEY)["weights"]), [episodes()]
     own = list(hml.meta_loss(per_task(leaves(weights), 2), *inputs).own)
     assert_matches_differences(hml.meta_loss, weights, inputs, without(weights, "phi", *own))
@@ -139,7 +141,7 @@ def test_hml_meta_gradients_match_finite_differences(omega):
 
 
 def test_hml_matches_its_algorithm_written_task_by_task():
-    hml = HML(NETWORK, WAYS, ALPHA, 0.001, 0.001, inner_steps=1)
+    hml = configured(HML, NETWORK, WAYS, ALPHA, 0.001, 0.001, inner_steps=1)
     weights, (support, query, _) = leaves(shaken(hml.init(KEY)["weights"])), episodes()
     theta, omega = select(weights, "0.", "1."), select(weights, "omega.")
     heads = {
@@ -162,7 +164,7 @@ def test_hml_matches_its_algorithm_written_task_by_task():
 
 
 def test_proto_maml_adapts_the_head_as_a_weight_of_its_own():
-    learner = ProtoMAML(NETWORK, ALPHA, 0.001, sharpness=1.0, inner_steps=1)
+    learner = configured(ProtoMAML, NETWORK, ALPHA, 0.001, sharpness=1.0, inner_steps=1)
     body, (support, query, _) = leaves(learner.init(KEY)["weights"]), episodes()
     expected = []
     for task in range(2):
@@ -175,8 +177,20 @@ def test_proto_maml_adapts_the_head_as_a_weight_of_its_own():
     torch.testing.assert_close(found, torch.stack(expected))
 
 
-OSML_LEARNER = OSML(
-    SETUP, 0.01, 0.01, 0.01, 0.1, 0.01, 3, meta_steps=2, meta_batch=2, inner_steps=1
+OSML_LEARNER = configured(
+    OSML,
+    SETUP,
+    0.01,
+    0.01,
+    0.01,
+    0.1,
+    0.01,
+    3,
+    meta_steps=2,
+    meta_batch=2,
+    inner_steps=1,
+    novel="random",
+    margin=0.0,
 )
 
 
@@ -235,7 +249,7 @@ def test_osml_replays_only_tasks_that_share_the_block(monkeypatch):
 
 
 def test_dpm_responsibilities_follow_the_prior_when_components_are_equal():
-    dpm = DPM(SETUP, 0.001, 0.1, 0.001, 1, 2, 1, second_order=False)
+    dpm = configured(DPM, SETUP, 0.001, 0.1, 0.001, 1, 2, 1, second_order=False)
     state, tasks = dpm.init(KEY), stream(1)
     state |= {"components": state["components"] * 2, "heads": [[{}], [{}]]}
     replay = SETUP.replay(tasks, [0], 2, KEY)
@@ -246,7 +260,7 @@ def test_dpm_responsibilities_follow_the_prior_when_components_are_equal():
 def test_dpm_trains_each_component_on_its_share_of_each_task(monkeypatch):
     gamma = torch.tensor([[1.0, 0.0], [0.3, 0.7], [0.0, 1.0]])
     monkeypatch.setattr(DPM, "responsibilities", lambda *_: gamma)
-    dpm, tasks = DPM(SETUP, 0.001, 0.1, 0.001, 1, 3, 1, second_order=True), stream(1)
+    dpm, tasks = configured(DPM, SETUP, 0.001, 0.1, 0.001, 1, 3, 1, second_order=True), stream(1)
     state = dpm.init(KEY)
     theta = leaves(state["components"][0]["weights"])
     state |= {"components": state["components"] * 2, "heads": [[], []], "window": torch.ones(5, 2)}

@@ -4,8 +4,9 @@ import pytest
 import torch
 from reference import plain_loss, plain_outputs, random_batch, random_weights
 
-from metatrail.algorithms import chunks
-from metatrail.algorithms.networks import Network, per_task, separate, side_by_side, stack
+from metatrail.algorithms.engine import chunks
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.weights import per_task, separate, side_by_side, stack
 
 NETWORKS = {
     "grey": Network((12, 12, 1), 4, 3),

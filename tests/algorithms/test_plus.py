@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from configured import configured
 from reference import plain_outputs, random_batch, random_weights
 from scipy.spatial.distance import cdist
 from torch.nn import functional
@@ -12,14 +13,14 @@ from torch.nn import functional
 from metatrail.algorithms.core import Batch, Episodes, Key, Task
 from metatrail.algorithms.episodic.hml_plus import HMLPlus
 from metatrail.algorithms.networks import Network
-from metatrail.algorithms.online import kinship
+from metatrail.algorithms.online import task_clustering
 from metatrail.algorithms.online.osml_plus import OSMLPlus
 from metatrail.algorithms.online.setup import Setup
-from metatrail.orchestrator.packing import pack
+from metatrail.orchestrator.storage.checkpoint import pack
 
 KEY, NETWORK = Key(("test",)), Network((8, 8, 1), 4, 2)
 SETUP = Setup(NETWORK, 2, False, batch_size=4, finetune_steps=1, finetune_batch_size=4)
-PLUS = OSMLPlus(SETUP, 0.01, 0.01, 10.0, 2, 2, 4, 1.0, 0.5, 6, 0.5, 100)
+PLUS = configured(OSMLPlus, SETUP, 0.01, 0.01, 10.0, 2, 2, 4, 1.0, 0.5, 6, 0.5, 100)
 
 
 def plain_directions(weights, images, known=None):
@@ -38,7 +39,7 @@ def test_hml_plus_pools_tasks_and_merges_a_class_that_two_of_them_drew(against):
     support, query = Batch(images[:, :2], targets), Batch(images[:, 2:], targets)
     episodes = Episodes(support, query, torch.tensor([[4, 1], [1, 0]]))
     labels = torch.tensor([4, 1, 4, 1, 1, 0, 1, 0])
-    learner = HMLPlus(NETWORK, 5, 0.01, 7.0, against)
+    learner = configured(HMLPlus, NETWORK, 5, 0.01, 7.0, against)
     state = learner.init(KEY)
     units = plain_directions(state["weights"], images.flatten(0, 1))
     if against == "classes":
@@ -62,7 +63,7 @@ def test_hml_plus_scores_a_query_by_its_angle_to_each_class():
     cosines = torch.cosine_similarity(
         plain_directions(weights, tests[0], known[0])[:, None], means, -1
     )
-    predict = HMLPlus(NETWORK, 5, 0.01, 7.0).adapt({"weights": weights}, support, KEY)
+    predict = configured(HMLPlus, NETWORK, 5, 0.01, 7.0).adapt({"weights": weights}, support, KEY)
     torch.testing.assert_close(predict(tests)[0], 7 * cosines)
 
 
@@ -97,7 +98,7 @@ def test_groups_are_the_clusters_even_of_unlike_spread_and_distance(seed):
     centres, spreads = np.array([[0], [3], [40]]), np.array([[0.1], [0.4], [2]])
     points = centres[truth] + spreads[truth] * random.normal(size=(30, 1)) / 5
     points = np.hstack([points, spreads[truth] * random.normal(size=(30, 8)) / 5])
-    assert kinship.grouped(cdist(points, points), 6, 1, 0.5) == truth
+    assert task_clustering.grouped(cdist(points, points), 6, 1, 0.5) == truth
 
 
 def test_a_split_outlasts_the_separation_that_made_it_but_not_for_ever():
@@ -105,7 +106,7 @@ def test_a_split_outlasts_the_separation_that_made_it_but_not_for_ever():
 
     def count(gap, before):
         points = noise + gap * (np.arange(20) % 2)[:, None]
-        return max(kinship.grouped(cdist(points, points), 6, before, 0.5)) + 1
+        return max(task_clustering.grouped(cdist(points, points), 6, before, 0.5)) + 1
 
     assert [count(gap, before=1) for gap in (1, 2, 3)] == [1, 1, 2]
     assert [count(gap, before=2) for gap in (1, 2, 3)] == [1, 2, 2]
@@ -114,8 +115,8 @@ def test_a_split_outlasts_the_separation_that_made_it_but_not_for_ever():
 def test_with_shared_labels_tasks_are_alike_if_their_labels_look_alike():
     task, setup = textured_task(2, 0), replace(SETUP, shared_head=True)
     paler, swapped = replace(task, pool=task.pool / 2 + 0.4), replace(task, labels=1 - task.labels)
-    signatures = [kinship.signature(setup, each, KEY) for each in (swapped, paler, task)]
-    assert kinship.nearness(kinship.distances(signatures)) == pytest.approx([0, 1, 1], abs=1e-6)
+    signatures = [task_clustering.signature(setup, each, KEY) for each in (swapped, paler, task)]
+    assert task_clustering.nearness(signatures) == pytest.approx([0, 1, 1], abs=1e-6)
 
 
 @pytest.mark.parametrize("sharing", [0.0, 0.5])
@@ -136,7 +137,7 @@ def test_the_linear_head_that_starts_the_fine_tune_labels_as_the_directions_do()
     (state,) = states_along(learner, tasks)
     known, tests = tasks[0].pool, textured_task(2, 1).pool
     units = plain_directions(state["bodies"][0], tests, known)
-    expected = torch.cosine_similarity(units[:, None], state["classes"][0], -1)
+    expected = torch.cosine_similarity(units[:, None], state["buffer"][0]["classes"], -1)
     found = learner.adapt(state, tasks[0], KEY)(tests[None])[0]
     torch.testing.assert_close(*map(functional.normalize, (found, expected)), atol=1e-3, rtol=0)
 

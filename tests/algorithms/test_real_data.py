@@ -1,15 +1,16 @@
 """Rounding differs between the engine and plain PyTorch; what they learn must not."""
 
 import torch
+from configured import configured
 from reference import plain_meta_gradient
 
 from metatrail.algorithms.core import Key
 from metatrail.algorithms.episodic.maml import MAML
 from metatrail.algorithms.networks import Network
 from metatrail.datasets import catalog
-from metatrail.datasets.episodes import sampler
+from metatrail.datasets.sampling.episodes import sampler
 from metatrail.datasets.specs import DataSpec, Shape
-from metatrail.orchestrator.scoring import score_episodes, score_of
+from metatrail.orchestrator.trial.scoring import score_episodes, score_of
 
 KEY, WAYS = Key(("test",)), 5
 
@@ -18,7 +19,9 @@ def test_fast_and_plain_maml_reach_the_same_accuracy_on_omniglot(real_data, embe
     spec = DataSpec(source="omniglot", ways=WAYS, shots=1)
     survey = catalog.survey(spec, "few_shot", real_data, None, tmp_path)
     episodes = sampler(catalog.load(survey, tmp_path), survey.spec, "cpu")
-    maml = MAML(Network((28, 28, 1), depth=3), WAYS, 0.03, 0.003, 1, initial_head="zero")
+    maml = configured(
+        MAML, Network((28, 28, 1), depth=3), WAYS, 0.03, 0.003, 1, initial_head="zero"
+    )
     fast = start = maml.init(KEY)
     plain = {name: value.clone() for name, value in start["weights"].items()}
     adam = torch.optim.Adam(plain.values(), maml.beta)

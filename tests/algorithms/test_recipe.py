@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from configured import configured
 from reference import plain_outputs, random_batch, random_weights
 from torch.nn import functional
 
@@ -15,9 +16,10 @@ from metatrail.algorithms.episodic.hml_plus import HMLPlus
 from metatrail.algorithms.episodic.proto_maml import ProtoMAML
 from metatrail.algorithms.episodic.protonet import ProtoNet
 from metatrail.algorithms.gradients import trainable
-from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.networks import Network
 from metatrail.algorithms.optimisers import orthogonal, updated
-from metatrail.orchestrator.packing import pack, unpack
+from metatrail.algorithms.weights import per_task
+from metatrail.orchestrator.storage.checkpoint import pack, unpack
 
 pytestmark = pytest.mark.usefixtures("float64")
 KEY, NETWORK = Key(("test",)), Network((8, 10, 3), 4, 2)
@@ -98,7 +100,7 @@ def test_muon_leaves_learned_step_sizes_free_to_grow():
 
 
 @pytest.mark.parametrize(
-    "build", [ProtoNet, partial(ProtoMAML, alpha=0.1, inner_steps=1, test_steps=0)]
+    "build", [ProtoNet, partial(configured, ProtoMAML, alpha=0.1, inner_steps=1, test_steps=0)]
 )
 def test_prototypes_are_taken_over_the_same_views_as_queries(build):
     network = replace(NETWORK, augment=Augmentation(mirror=True, views=4))
@@ -112,7 +114,8 @@ def test_prototypes_are_taken_over_the_same_views_as_queries(build):
 
 
 @pytest.mark.parametrize(
-    "build", [partial(ProtoNet, sharpness=1.0), partial(HMLPlus, classes=3, contrast=5.0)]
+    "build",
+    [partial(ProtoNet, sharpness=1.0), partial(configured, HMLPlus, classes=3, contrast=5.0)],
 )
 def test_running_statistics_are_those_of_training_and_survive_a_checkpoint(build):
     network = replace(NETWORK, running_statistics=True)

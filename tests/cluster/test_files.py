@@ -9,7 +9,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from metatrail.orchestrator import config
+from metatrail.orchestrator.config import loading
 
 FOLDER = Path(__file__).parents[2] / "cluster"
 FILES = ["gpu.yaml", "own-machines.yaml"]
@@ -40,7 +40,7 @@ def test_with_no_arguments_it_runs_the_papers_on_gpus(name, tmp_path, monkeypatc
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     (echo,) = (line for line in read(name)["head_start_ray_commands"] if line.startswith("echo"))
     subprocess.run(["bash", "-c", echo], check=True)
-    loaded = config.load([])
+    loaded = loading.load([])
     assert (loaded.name, loaded.running.gpus_per_trial) == ("papers", 0.25)
 
 

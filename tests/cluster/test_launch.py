@@ -11,7 +11,7 @@ import yaml
 from commands import PATIENCE, finished, stored_trials, summary, wait_until
 from machines import ADDRESSES, KEY, REPOSITORY, Machine
 
-from metatrail.orchestrator.provenance import code_hash, copy_code
+from metatrail.orchestrator.storage.code_hash import code_hash, copy_code
 
 pytestmark = pytest.mark.cluster
 

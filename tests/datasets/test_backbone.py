@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from sample_data import load_without_ray, noise, survey_folder, write, write_classes
 
-from metatrail.datasets import backbone
 from metatrail.datasets.catalog import load
-from metatrail.datasets.images import read_inputs
+from metatrail.datasets.sharding import backbone
+from metatrail.datasets.sharding.decoding import read_inputs
 from metatrail.datasets.specs import DataError
 
 transformers = pytest.importorskip("transformers")

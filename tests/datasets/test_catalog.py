@@ -8,11 +8,12 @@ import pytest
 from PIL import Image
 from sample_data import encoded, load_without_ray, noise, survey_folder, write, write_classes
 
-from metatrail.datasets import catalog, identity, shards
+from metatrail.datasets import catalog
 from metatrail.datasets.catalog import load, needs_ray, survey
 from metatrail.datasets.contact_sheet import write_contact_sheet
-from metatrail.datasets.decoding import decode
-from metatrail.datasets.images import read_inputs
+from metatrail.datasets.files import duplicates
+from metatrail.datasets.sharding import shards
+from metatrail.datasets.sharding.decoding import decode, read_inputs
 from metatrail.datasets.specs import DataError, DataSpec
 
 COUNTS = dict.fromkeys("abcdef", 6)
@@ -22,7 +23,8 @@ def test_a_survey_imports_nothing_heavy(cache):
     script = f"""
 import sys
 from pathlib import Path
-from metatrail.datasets.catalog import DataSpec, survey
+from metatrail.datasets.catalog import DataSpec
+from metatrail.datasets.catalog import survey
 survey(DataSpec(source="rainbow_digits"), "online", None, None, Path({str(cache)!r}))
 print(sorted({{"torch", "ray", "sklearn"}} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
@@ -51,8 +53,8 @@ def test_the_fingerprint_follows_content_and_not_paths(kind, root, tmp_path, cac
 def test_a_second_survey_reads_only_what_changed(root, cache, monkeypatch):
     survey_folder(write_classes(root, COUNTS), "online", cache)
     changed, read = write(root / "a/0.png", noise("edited")), set()
-    inspect = identity._inspect
-    monkeypatch.setattr(identity, "_inspect", lambda p: read.add(p.path) or inspect(p))
+    inspect = duplicates._inspect
+    monkeypatch.setattr(duplicates, "_inspect", lambda p: read.add(p.path) or inspect(p))
     survey_folder(root, "online", cache)
     assert read == {str(changed)}
 

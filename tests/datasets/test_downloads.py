@@ -5,10 +5,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from sample_data import pack, write_classes
 
-from metatrail.datasets import downloads
-from metatrail.datasets.downloads import Remote, fetch
-from metatrail.datasets.records import Request
+from metatrail.datasets.files import downloads
+from metatrail.datasets.files.downloads import Remote, fetch
 from metatrail.datasets.specs import DataError, DataSpec
+from metatrail.datasets.types import Request
 
 
 @pytest.fixture
@@ -66,6 +66,6 @@ def test_a_read_only_root_sends_downloads_to_the_cache(server, archive, root, ca
     answers.append((200, archive))
     root.mkdir()
     # File modes do not bind the superuser, who often runs tests.
-    monkeypatch.setattr(downloads, "_is_writable", lambda path: root not in path.parents)
+    monkeypatch.setattr(downloads, "is_writable", lambda path: root not in path.parents)
     assert download(archive, (url,), root, cache).is_relative_to(cache)
     assert not list(root.iterdir())

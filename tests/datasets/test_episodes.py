@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 
 from metatrail.algorithms.core import Key
 from metatrail.datasets.catalog import load, needs_ray, survey
-from metatrail.datasets.episodes import largest_alphabet, sampler
+from metatrail.datasets.sampling.episodes import largest_alphabet, sampler
 from metatrail.datasets.specs import DataSpec, Shape
 
 KEY = Key((0,))

@@ -5,8 +5,8 @@ import zipfile
 import pytest
 from sample_data import pack, write, write_classes
 
-from metatrail.datasets import files
-from metatrail.datasets.files import list_files, read_bytes
+from metatrail.datasets.files import archives
+from metatrail.datasets.files.archives import list_files, read_bytes
 from metatrail.datasets.specs import DataError
 
 
@@ -30,7 +30,7 @@ def test_an_archive_writes_nothing_under_its_own_names_and_follows_no_link(tmp_p
 @pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_FILE_BYTES", "MAX_ARCHIVE_BYTES"])
 def test_an_archive_past_a_limit_is_refused(format, limit, root, cache, monkeypatch):
     archive = pack(write_classes(root, {"a": 9}), root, format)
-    monkeypatch.setattr(files, limit, 5)
+    monkeypatch.setattr(archives, limit, 5)
     with pytest.raises(DataError, match="limit"):
         list_files(archive, cache)
     assert not list(cache.rglob("*.part"))

@@ -6,10 +6,11 @@ import pytest
 from PIL import Image, ImageCms
 from sample_data import encoded, noise, write, write_classes
 
-from metatrail.datasets import looks
-from metatrail.datasets.images import list_images, read_image, read_inputs
-from metatrail.datasets.records import Picture
+from metatrail.datasets.files.images import list_images, read_image
+from metatrail.datasets.sharding import transforms
+from metatrail.datasets.sharding.decoding import read_inputs
 from metatrail.datasets.specs import DataError
+from metatrail.datasets.types import Picture
 
 PLAIN = {"size": 8, "grey": False, "invert": False}
 ORANGE, GREY, WHITE = (200, 100, 50), (128, 128, 128), (255, 255, 255)
@@ -105,8 +106,8 @@ def test_rainbow_looks_follow_their_formula():
     digit = Image.fromarray(ink).convert("RGB")
     grey = np.rot90(ink)[..., None] / 255
     expected = np.array((75, 0, 130)) * (1 - grey) + 255 * grey
-    assert np.abs(np.asarray(looks.apply("indigo/full/90", digit)) - expected).max() <= 1
-    half = np.array(looks.apply("red/half/0", digit))
+    assert np.abs(np.asarray(transforms.apply("indigo/full/90", digit)) - expected).max() <= 1
+    half = np.array(transforms.apply("red/half/0", digit))
     assert np.abs(half[7:21, 7:21, 1] - ink.reshape(14, 2, 14, 2).mean((1, 3))).max() <= 1
     half[7:21, 7:21] = (255, 0, 0)
     assert (half == (255, 0, 0)).all()
@@ -124,4 +125,4 @@ def test_filters_follow_their_formulas():
         "pencil": (grey / (gaussian_filter(grey, 3, mode="nearest") + 1e-3)).clip(0, 1)[..., None],
     }
     for look, values in expected.items():
-        assert np.abs(np.asarray(looks.apply(look, image)) / 255 - values).mean() < 0.005, look
+        assert np.abs(np.asarray(transforms.apply(look, image)) / 255 - values).mean() < 0.005, look

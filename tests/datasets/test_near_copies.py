@@ -8,8 +8,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
 from sample_data import encoded, noise, survey_folder, write, write_classes
 
-from metatrail.datasets import catalog, near_copies
-from metatrail.datasets.near_copies import THUMBNAIL, copy_groups, thumbnail
+from metatrail.datasets import catalog
+from metatrail.datasets.files import similarity
+from metatrail.datasets.files.similarity import THUMBNAIL, copy_groups, thumbnail
 from metatrail.datasets.specs import DataError, DataSpec
 
 
@@ -114,13 +115,13 @@ def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
     thumbnails = np.zeros(20_000, THUMBNAIL)
     thumbnails["grey"][:10_000] = random.integers(20, 236, (10_000, 32, 32))
     thumbnails["grey"][10_000:] = thumbnails["grey"][:10_000] + random.integers(20, size=(32, 32))
-    leaves = near_copies._leaves
+    leaves = similarity._leaves
 
     def counted(points, among, random):
-        compared.append(len(among) ** 2 * (len(among) <= near_copies.LEAF))
+        compared.append(len(among) ** 2 * (len(among) <= similarity.LEAF))
         return leaves(points, among, random)
 
-    monkeypatch.setattr(near_copies, "_leaves", counted)
+    monkeypatch.setattr(similarity, "_leaves", counted)
     groups = copy_groups(thumbnails, np.zeros(20_000, int))
     assert np.array_equal(groups[:10_000], groups[10_000:])
     assert len(set(groups)) == 10_000

@@ -3,9 +3,9 @@ import pytest
 from sample_data import load_without_ray, survey_folder, write_classes
 
 from metatrail.datasets.catalog import survey
-from metatrail.datasets.fitting import task_sizes
+from metatrail.datasets.resolve import task_sizes
+from metatrail.datasets.sampling.streams import stream
 from metatrail.datasets.specs import DataSpec
-from metatrail.datasets.streams import stream
 
 
 @pytest.fixture(scope="module")

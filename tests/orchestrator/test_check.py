@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from metatrail.orchestrator.cli import main
+from metatrail.orchestrator.cli.main import main
 
 
 @pytest.fixture

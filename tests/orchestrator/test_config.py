@@ -3,39 +3,41 @@ import subprocess
 
 import pytest
 
-from metatrail.orchestrator import config, roster
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.config.layers import choices
+from metatrail.orchestrator.config.learners import defaults
+from metatrail.orchestrator.config.overrides import without_credentials
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.overrides import without_credentials
 
 
 def learners(*arguments):
-    experiments = config.load(arguments).experiments
+    experiments = loading.load(arguments).experiments
     return {each.spec.name: each for experiment in experiments for each in experiment.learners}
 
 
-@pytest.mark.parametrize("name", config.choices("experiment"))
+@pytest.mark.parametrize("name", choices("experiment"))
 def test_every_experiment_composes_at_every_budget(name):
     lengths = []
     for budget in ("smoke", "quick", "paper"):
-        training = config.load([f"experiment={name}", f"budget={budget}"]).experiments[0].training
+        training = loading.load([f"experiment={name}", f"budget={budget}"]).experiments[0].training
         lengths.append(getattr(training, "steps", None) or training.finetune_steps)
     assert lengths[0] < lengths[1] < lengths[2]
 
 
 def test_the_documented_defaults():
-    loaded = config.load(["experiment=papers"])
+    loaded = loading.load(["experiment=papers"])
     assert [each.name for each in loaded.experiments] == ["rainbow_mnist", "omniglot"]
     assert {(each.search.trials, each.seeds) for each in loaded.experiments} == {(8, 3)}
     assert (loaded.budget, str(loaded.out)) == ("quick", "runs/papers")
-    assert config.load([]).name == "demo"
+    assert loading.load([]).name == "demo"
     found = learners("experiment=papers")
     assert list(found["osml"].space) == ["beta1", "beta2", "beta3", "beta4", "beta5"]
     assert list(found["hml"].space) == ["alpha", "beta", "gamma"]
 
 
-@pytest.mark.parametrize("name", roster.names())
+@pytest.mark.parametrize("name", choices("learner"))
 def test_tuned_defaults_lie_inside_their_search_space(name):
-    experiment = "rainbow_mnist" if roster.defaults(name)["kind"] == "online" else "omniglot"
+    experiment = "rainbow_mnist" if defaults(name)["kind"] == "online" else "omniglot"
     learner = learners(f"experiment={experiment}", f"learners=[{name}]")[name]
     for rate, bounds in learner.space.items():
         assert bounds.low <= learner.spec.options[rate] <= bounds.high
@@ -58,7 +60,7 @@ def test_tuned_defaults_lie_inside_their_search_space(name):
         ("experiment=omniglot learners=[osml]", "osml is for online experiments"),
         ("experiment=regression learners=[protonet]", "regression has no classes"),
         ("experiment=omniglot samples=60", "samples does not apply"),
-        ("recipe=new", "recipe should be 'plain' or 'modern'"),
+        ("recipe=new", "Choose from: modern, plain"),
         ("network.views=10", "less than or equal to 9"),
         ("seeds=abc", "seeds should be a valid integer, not 'abc'"),
         ("seeds=0", "seeds should be greater than or equal to 1"),
@@ -68,8 +70,13 @@ def test_tuned_defaults_lie_inside_their_search_space(name):
         ("search.trials=1000000", "less than or equal to 10000"),
         ("gpus_per_trial=-1", "gpus_per_trial should be"),
         ("learner.osml.beta1=fast", "learner.osml.beta1 must be a number"),
-        ("learner.osml.beta1=-1", "must be above 0"),
-        ("learner.osml.beta1=nan", "must be above 0"),
+        ("learner.osml.beta1=-1", "must be 0 or more"),
+        ("learner.osml.beta1=nan", "must be a number"),
+        ("learner.osml.beta1=inf", "must be 0 or more"),
+        ("learner.osml.meta_batch=0", "must be 1 or more"),
+        ("learners=[osml_plus] learner.all.sharing=2", "must be from 0 to 1"),
+        ("learner.osml.space.novel.values=[old]", "one of random, copy"),
+        ("seeds=${nothing}", "Cannot fill in seeds"),
         ("learner.osml.meta_steps=1.5", "must be a whole number"),
         ("learner.osml.space.beta1.low=5", "0 < low < high"),
         ("learner.osml.space.margin.low=1", "needs either low and high"),
@@ -80,7 +87,7 @@ def test_tuned_defaults_lie_inside_their_search_space(name):
 )
 def test_refusals_name_the_cause(arguments, says):
     with pytest.raises(Refusal) as refusal:
-        config.load(arguments.split())
+        loading.load(arguments.split())
     assert says in str(refusal.value)
 
 
@@ -89,18 +96,18 @@ def test_a_config_file_is_checked_like_the_command_line_and_yields_to_it(tmp_pat
     text = "\ufeffexperiment: omniglot\r\nseeds: 5\r\nlearner:\r\n  hml: {alpha: 1e-2}\r\n"
     file.write_text(text, "utf-8")
     assert learners(f"config={file}")["hml"].spec.options["alpha"] == 0.01
-    assert config.load(["seeds=2", f"config={file}"]).experiments[0].seeds == 2
+    assert loading.load(["seeds=2", f"config={file}"]).experiments[0].seeds == 2
     file.write_text("search: {trails: 3}")
     with pytest.raises(Refusal, match=r"search\.trials"):
-        config.load([f"config={file}"])
+        loading.load([f"config={file}"])
     file.write_text("")
     with pytest.raises(Refusal, match="must hold keys"):
-        config.load([f"config={file}"])
+        loading.load([f"config={file}"])
 
 
 @pytest.mark.parametrize("path", ["/d/é/α", "1e3", "two words", "${oc.env:HOME}", "a=b,c[0]"])  # noqa: RUF001
 def test_paths_stay_as_typed(path):
-    assert config.load([f"out={path}"]).running.out == path
+    assert loading.load([f"out={path}"]).running.out == path
 
 
 def test_a_rate_that_the_user_sets_is_no_longer_searched():
@@ -151,12 +158,12 @@ def test_documented_overrides_survive_an_unquoted_shell(tmp_path):
 )
 def test_credentials_are_never_kept(address, shown):
     assert without_credentials(address) == shown
-    assert config.load([f"tracking_uri={address}"]).overrides == [f"tracking_uri={shown}"]
+    assert loading.load([f"tracking_uri={address}"]).overrides == [f"tracking_uri={shown}"]
 
 
 def test_few_samples_take_their_own_defaults_and_the_users_settings_still_win():
     def meta_steps(*overrides):
-        (found,) = config.load(
+        (found,) = loading.load(
             ["experiment=rainbow_mnist", "learners=[ftml]", *overrides]
         ).experiments
         return found.learners[0].spec.options["meta_steps"]
@@ -168,7 +175,7 @@ def test_few_samples_take_their_own_defaults_and_the_users_settings_still_win():
 
 def test_a_plus_learner_brings_the_modern_recipe_to_the_whole_sweep_and_no_other():
     def ftml(*overrides):
-        (found,) = config.load(["experiment=rainbow_mnist", *overrides]).experiments
+        (found,) = loading.load(["experiment=rainbow_mnist", *overrides]).experiments
         return found.network, found.training, found.learners[0].spec
 
     plain, modern = ftml("learners=[ftml]"), ftml("learners=[ftml]", "recipe=modern")
@@ -187,10 +194,10 @@ def test_a_plus_learner_brings_the_modern_recipe_to_the_whole_sweep_and_no_other
 )
 def test_the_plain_recipe_leaves_a_plus_learner_its_method(experiment, learner, option, value):
     overrides = [f"experiment={experiment}", f"learners=[{learner}]", "recipe=plain"]
-    assert config.load(overrides).experiments[0].learners[0].spec.options[option] == value
+    assert loading.load(overrides).experiments[0].learners[0].spec.options[option] == value
 
 
 @pytest.mark.parametrize("experiment", ["folder_stream", "folder_few_shot", "rainbow_mnist"])
 def test_images_whose_mirror_may_be_another_class_are_not_mirrored(experiment):
-    (found,) = config.load([f"experiment={experiment}", "recipe=modern"]).experiments
+    (found,) = loading.load([f"experiment={experiment}", "recipe=modern"]).experiments
     assert found.network.jitter and not found.network.mirror

@@ -8,9 +8,9 @@ import torch
 from toy_problems import last_update, outcome, stream_data, toy_data, toy_spec
 
 from metatrail.algorithms.core import Batch, Task
-from metatrail.orchestrator import trial
-from metatrail.orchestrator.plan import changed
-from metatrail.orchestrator.scoring import least_squares
+from metatrail.orchestrator.search.plan import changed
+from metatrail.orchestrator.trial import loop
+from metatrail.orchestrator.trial.scoring import least_squares
 
 KINDS = [("ftml", "online"), ("maml", "few_shot")]
 
@@ -38,7 +38,7 @@ def test_test_data_cannot_reach_a_search(name, kind):
 def test_test_labels_change_the_score_and_nothing_that_is_learned(name, kind):
     data, spec = toy_data(kind), toy_spec(name, phase="final", seed=1)
     true, mixed = last_update(spec, data), last_update(spec, with_test_classes_mixed_up(data))
-    states = [trial.restore(each.checkpoint, "cpu")[0] for each in (true, mixed)]
+    states = [loop.restore(each.checkpoint, "cpu")[0] for each in (true, mixed)]
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert [r.chosen for r in true.progress.results] == [r.chosen for r in mixed.progress.results]
     assert [r.values for r in true.progress.results] != [r.values for r in mixed.progress.results]
@@ -65,9 +65,9 @@ def lessons_of(monkeypatch, spec):
         patch.setattr(type(built), "adapt", adapting)
         return built
 
-    build = trial.build_learner
+    build = loop.build_learner
     with monkeypatch.context() as patch:
-        patch.setattr(trial, "build_learner", spy)
+        patch.setattr(loop, "build_learner", spy)
         last_update(spec)
     return seen
 

@@ -11,10 +11,10 @@ from commands import mlflow_runs, summary
 from toy_problems import drive, outcome, toy_data, toy_plan, toy_spec
 from without_ray import REGRESSION, run_here
 
-from metatrail.orchestrator import scheduling
 from metatrail.orchestrator.errors import Refusal, SweepError
-from metatrail.orchestrator.jobs import Job
-from metatrail.orchestrator.worker import work
+from metatrail.orchestrator.execution import tune
+from metatrail.orchestrator.trial.messages import Job
+from metatrail.orchestrator.trial.worker import work
 
 LEARNER = """
 import os, pathlib, time
@@ -54,7 +54,7 @@ def logged(folder, name):
 
 
 def run_in_tune(plan, data, share=0.0, workers=1, tick=lambda active, left: None):
-    scheduling.run_plan(plan, {plan.studies[0].experiment.name: data}, share, workers, tick)
+    tune.run_plan(plan, {plan.studies[0].experiment.name: data}, share, workers, tick)
 
 
 @pytest.mark.ray
@@ -67,13 +67,13 @@ def test_killed_stalled_and_raising_trials(embedded_ray, tmp_path, monkeypatch):
     plan, data = toy_plan(tmp_path / "out", learners, *ONE_RUN)
     causes, skipped = [], 0.0
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + skipped)
-    monkeypatch.setattr(scheduling, "time", clock)
+    monkeypatch.setattr(tune, "time", clock)
 
     def tick(active, left):
         nonlocal skipped
         if not (tmp_path / "stalled.trap").exists():
-            skipped = plan.ledger.settings.stall_seconds + 1
-        errors = (each.trial.error for each in plan.ledger.entries.values() if each.trial)
+            skipped = plan.queue.settings.stall_seconds + 1
+        errors = (each.trial.error for each in plan.queue.entries.values() if each.trial)
         causes.extend(error.partition(":")[0] for error in errors if error)
 
     run_in_tune(plan, data, tick=tick)
@@ -83,7 +83,7 @@ def test_killed_stalled_and_raising_trials(embedded_ray, tmp_path, monkeypatch):
     assert next(logged(tmp_path, "raising")) == ("0", "1", "2", "2", "2")
     killed, raising, stalled = plan.studies
     assert raising.study.problem.endswith("failed: ValueError: no luck")
-    assert "raising.py" in plan.ledger.store.trial(raising.study.finals[0]).error
+    assert "raising.py" in plan.queue.store.trial(raising.study.finals[0]).error
 
     unbroken, _ = toy_plan(tmp_path / "unbroken", learners[::2], *ONE_RUN)
     drive(unbroken, data)
@@ -115,7 +115,7 @@ def test_every_trial_asks_for_a_gpu_until_the_deadline(embedded_ray, tmp_path):
     with pytest.raises(Refusal, match=r"No worker with 0\.5 of a GPU came within 1 s"):
         run_in_tune(plan, data, share=0.5, workers=None, tick=tick)
     assert max(asked, key=len) == [{"CPU": 1, "GPU": 0.5}] * 8  # what an autoscaler goes by
-    assert plan.ledger.store.trial_ids() == []
+    assert plan.queue.store.trial_ids() == []
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 

@@ -15,18 +15,20 @@ from PIL import Image
 from sample_data import noise, write
 from toy_problems import FEW_SHOT, ONLINE, drive, images, stream_data, toy_plan, toy_survey
 
-from metatrail.algorithms import chunks, networks
+from metatrail.algorithms import networks
 from metatrail.algorithms.core import Key, Task
-from metatrail.algorithms.online import kinship
+from metatrail.algorithms.engine import chunks
+from metatrail.algorithms.online import task_clustering
+from metatrail.algorithms.online.osml_plus import signatures
 from metatrail.datasets.specs import DataError
 from metatrail.orchestrator import api
-from metatrail.orchestrator import model as models
-from metatrail.orchestrator.assembly import build_learner, build_network
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.export import exported
-from metatrail.orchestrator.model import BUFFERED_IMAGES, packed
-from metatrail.orchestrator.packing import pack
-from metatrail.orchestrator.trial import restore
+from metatrail.orchestrator.models import model as models
+from metatrail.orchestrator.models.export import exported
+from metatrail.orchestrator.models.model import BUFFERED_IMAGES, packed
+from metatrail.orchestrator.storage.checkpoint import pack
+from metatrail.orchestrator.trial.build import build_learner, build_network
+from metatrail.orchestrator.trial.loop import restore
 
 
 def export(folder, name, *overrides, data=None):
@@ -59,7 +61,7 @@ def test_a_model_gives_the_logits_of_its_run(hml, tmp_path):
     folder, study = hml
     support, queries = write_classes(tmp_path / "support", {"a": 2, "b": 2, "c": 2})
     entry, images = study.finals[0], torch.from_numpy(stream_data(noise=0.03).inputs)
-    state, progress = restore(study.ledger.store.checkpoint(entry.trial), "cpu")
+    state, progress = restore(study.queue.store.checkpoint(entry.trial), "cpu")
     chosen = next(r.chosen for r in progress.results if (r.variant, r.setting) == ("", "3w1s"))
     spec = entry.spec.model_copy(deep=True)
     spec.learner.options |= chosen
@@ -75,7 +77,7 @@ def test_predict_prints_csv_without_ray_and_keeps_labels_as_text(hml, tmp_path):
     labels = ["=1+1", "007", 'Ünï, "cøde"']
     support, queries = write_classes(tmp_path / "support", dict.fromkeys(labels, 2))
     blocked = "import sys; sys.modules.update(ray=None, mlflow=None, hydra=None)"
-    program = f"{blocked}; from metatrail.orchestrator.cli import main; main()"
+    program = f"{blocked}; from metatrail.orchestrator.cli.main import main; main()"
     command = [sys.executable, "-c", program, "predict", hml[0], "--support", support, *queries]
     header, *rows = csv.reader(io.StringIO(subprocess.check_output(command, text=True)))
     assert header == ["path", "label", "probability"]
@@ -242,10 +244,12 @@ def test_a_model_holds_no_images_and_still_learns_for_its_owner(name, tmp_path):
 
 def test_a_shared_models_signatures_show_no_mean_images(tmp_path):
     folder, study = export(tmp_path, "osml_plus", data=stream_data(shared_labels=True))
-    state, _ = restore(study.ledger.store.checkpoint(study.finals[0].trial), "cpu")
-    before, after = state["signatures"], api.load(folder).state["signatures"]
+    state, _ = restore(study.queue.store.checkpoint(study.finals[0].trial), "cpu")
+    before, after = signatures(state["buffer"]), signatures(api.load(folder).state["buffer"])
     assert (len(before[0]), len(after[0])) == (3 * 64, 128)
-    assert kinship.distances(after) == pytest.approx(kinship.distances(before), rel=0.25)
+    assert task_clustering.distances(after) == pytest.approx(
+        task_clustering.distances(before), rel=0.25
+    )
 
 
 def faint_classes(folder, counts):

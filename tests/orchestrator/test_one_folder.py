@@ -15,10 +15,10 @@ from without_ray import run_here
 
 from metatrail.orchestrator import api
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.store import Store
-from metatrail.orchestrator.views import tracking
-from metatrail.orchestrator.views.browser import bring_in_step
-from metatrail.orchestrator.views.database import sqlite_uri
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.tracking import tracker
+from metatrail.orchestrator.tracking.database import sqlite_uri
+from metatrail.orchestrator.tracking.ui import bring_in_step
 
 QUICK = ["experiment=folder_stream", "budget=smoke", "search.trials=1", "data.size=16"]
 
@@ -49,8 +49,8 @@ class Lab:
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
-    tracking.configure_mlflow()
-    monkeypatch.setattr(tracking, "PAUSE_SECONDS", 0.05)
+    tracker.configure_mlflow()
+    monkeypatch.setattr(tracker, "PAUSE_SECONDS", 0.05)
     return Lab(tmp_path, monkeypatch)
 
 

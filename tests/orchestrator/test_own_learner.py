@@ -8,9 +8,10 @@ import torch
 from toy_problems import drive, last_update, toy_plan, toy_spec, toy_survey
 
 from metatrail.algorithms.core import Batch
-from metatrail.orchestrator import api, config
+from metatrail.orchestrator import api
+from metatrail.orchestrator.config import loading
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.export import exported
+from metatrail.orchestrator.models.export import exported
 
 MANUAL = Path(__file__).parents[2] / "docs" / "own-learner.md"
 REPTILE = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
@@ -57,14 +58,14 @@ def test_it_is_searched_resumed_and_exported_and_it_learns(file, tmp_path):
 def test_mistakes_in_the_file_are_named(file, old, new, says):
     file.write_text(REPTILE.replace(old, new))
     with pytest.raises(Refusal) as refusal:
-        config.load(["experiment=omniglot", f"learners=[{file}]"])
+        loading.load(["experiment=omniglot", f"learners=[{file}]"])
     assert says in str(refusal.value)
 
 
 @pytest.mark.parametrize("experiment", ["regression", "omniglot", "folder_few_shot"])
 def test_an_experiments_settings_for_all_pass_over_options_that_it_lacks(file, experiment):
     file.write_text(REPTILE.replace("alpha", "step"))
-    (found,) = config.load([f"experiment={experiment}", f"learners=[{file}]"]).experiments
+    (found,) = loading.load([f"experiment={experiment}", f"learners=[{file}]"]).experiments
     assert set(found.learners[0].space) == {"step", "epsilon"}
 
 
@@ -72,7 +73,8 @@ PLAIN = """
 from dataclasses import dataclass
 import torch
 from torch.autograd import grad
-from metatrail.algorithms.networks import Network, per_task
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.networks import per_task
 
 @dataclass(frozen=True)
 class Plain:

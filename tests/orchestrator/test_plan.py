@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from toy_problems import drive, toy_plan
 
-from metatrail.orchestrator import preflight
-from metatrail.orchestrator.config import load
+from metatrail.orchestrator.config.loading import load
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.halving import Ladder
-from metatrail.orchestrator.jobs import Update
-from metatrail.orchestrator.records import Point, Progress
+from metatrail.orchestrator.preflight import checks
+from metatrail.orchestrator.search.halving import Halving
+from metatrail.orchestrator.storage.schema import Point, Progress
+from metatrail.orchestrator.trial.messages import Update
 
 BEST_RATE = 0.02
 
@@ -38,18 +38,18 @@ def run(folder, *overrides, learners=("nt",), loop=scripted, **driving):
 
 def picture(plan):
     """The stored sweep, and how far each of its trials came."""
-    store = plan.ledger.store
+    store = plan.queue.store
     trials = [store.trial(each) for each in store.trial_ids()]
     return store.sweep().experiments, [(t.id, t.status, t.progress.step) for t in trials]
 
 
 def rates(plan, name="beta5"):
-    return [plan.ledger.entries[t].spec.learner.options[name] for t in plan.studies[0].study.search]
+    return [plan.queue.entries[t].spec.learner.options[name] for t in plan.studies[0].study.search]
 
 
 def test_the_best_rate_wins_and_runs_on_fresh_seeds(tmp_path):
     plan, _ = run(tmp_path)
-    study, entries = plan.studies[0], plan.ledger.entries
+    study, entries = plan.studies[0], plan.queue.entries
     best = min(rates(plan), key=lambda rate: abs(math.log(rate / BEST_RATE)))
     assert entries[study.study.winner].spec.learner.options["beta5"] == best
     assert [(e.spec.seed, e.spec.learner.options["beta5"]) for e in study.finals] == [
@@ -64,7 +64,7 @@ def test_the_best_rate_wins_and_runs_on_fresh_seeds(tmp_path):
 def test_the_search_opens_with_the_defaults_and_the_papers_values(tmp_path):
     plan, _ = toy_plan(tmp_path, ["osml"])
     learner = plan.studies[0].learner
-    first, second = (plan.ledger.entries[t].spec.learner for t in plan.studies[0].study.search[:2])
+    first, second = (plan.queue.entries[t].spec.learner for t in plan.studies[0].study.search[:2])
     assert first.options == learner.spec.options
     assert second.options.items() >= learner.paper.items()
 
@@ -106,7 +106,7 @@ def test_one_trial_means_no_search(tmp_path):
 def test_every_learner_gets_the_same_search_budget_data_and_fine_tune(tmp_path):
     plan, _ = run(tmp_path, learners=["osml", "ftml", "nt", "ft"])
     terms = [
-        (len(p.study.search), p.ladder.rungs, p.spec.data, p.spec.training, p.spec.network)
+        (len(p.study.search), p.halving.rungs, p.spec.data, p.spec.training, p.spec.network)
         for p in plan.studies
     ]
     assert terms == [terms[0]] * 4
@@ -129,11 +129,11 @@ def test_checkpoints_are_bounded_and_those_of_the_search_are_pruned(tmp_path):
 
 def test_a_cut_off_checkpoint_falls_back_to_the_one_before_and_keeps_its_points(tmp_path):
     plan, (trial_id,) = run(tmp_path, "search.trials=1", "seeds=1", stop_after=3)
-    trial = plan.ledger.entries[trial_id].trial
+    trial = plan.queue.entries[trial_id].trial
     (tmp_path / "trials" / trial_id / trial.checkpoints[0].file).write_bytes(b"")
-    assert plan.ledger.store.checkpoint(trial) == b"2"
+    assert plan.queue.store.checkpoint(trial) == b"2"
     plan, _ = run(tmp_path, "search.trials=1", "seeds=1")
-    assert [point.time_ms for point in plan.ledger.entries[trial_id].progress.curve] == [
+    assert [point.time_ms for point in plan.queue.entries[trial_id].progress.curve] == [
         1,
         2,
         3,
@@ -148,7 +148,7 @@ def test_a_damaged_last_checkpoint_of_the_exported_run_is_made_again(tmp_path):
     next(tmp_path.glob(f"trials/{first}/*.safetensors")).write_bytes(b"cut")
     plan, started = run(tmp_path, "search.trials=1")
     assert started == [first]
-    assert plan.ledger.store.checkpoint(plan.ledger.entries[first].trial) == b"5"
+    assert plan.queue.store.checkpoint(plan.queue.entries[first].trial) == b"5"
 
 
 @pytest.mark.parametrize("leaves_in_order", [False, True], ids=["killed", "interrupted"])
@@ -171,10 +171,10 @@ def test_a_stop_in_the_middle_of_any_write_changes_nothing(tmp_path, monkeypatch
             break
         except KeyboardInterrupt:
             if leaves_in_order:
-                plan.ledger.pause_all()
+                plan.queue.pause_all()
         resumed, _ = run(tmp_path / str(last), *settings)
         assert picture(resumed) == expected
-        assert resumed.ledger.store.checkpoint(resumed.studies[0].finals[0].trial) == b"5"
+        assert resumed.queue.store.checkpoint(resumed.studies[0].finals[0].trial) == b"5"
     assert last > 20
 
 
@@ -193,7 +193,7 @@ def test_a_failing_trial_is_retried_then_reported_while_the_others_go_on(tmp_pat
     ft, nt = (each.study for each in plan.studies)
     assert [started.count(each) for each in ft.search] == [3, 3]
     assert ft.problem.endswith("failed: RuntimeError: no luck")
-    assert plan.ledger.store.trial(ft.search[0]).status == "failed"
+    assert plan.queue.store.trial(ft.search[0]).status == "failed"
     assert (len(nt.finals), nt.problem) == (3, "")
     mended, _ = run(tmp_path, "search.trials=2", learners=["ft", "nt"])
     unbroken, _ = run(tmp_path / "other", "search.trials=2", learners=["ft", "nt"])
@@ -209,7 +209,7 @@ def test_a_lost_seed_leaves_no_result_rather_than_a_lucky_mean(tmp_path):
 def test_a_diverged_trial_never_wins(tmp_path, values):
     plan, data = toy_plan(tmp_path, ["nt"], "seeds=1", f"learner.nt.space.beta5.values={values}")
     drive(plan, data)
-    statuses = [plan.ledger.entries[each].trial.status for each in plan.studies[0].study.search]
+    statuses = [plan.queue.entries[each].trial.status for each in plan.studies[0].study.search]
     assert dict(zip(rates(plan), statuses, strict=True)) == {1e30: "diverged", 0.01: "done"}
     assert plan.studies[0].finals[0].spec.learner.options["beta5"] == 0.01
 
@@ -224,7 +224,7 @@ def test_if_all_diverge_there_is_no_result(tmp_path):
 def test_the_ladder_always_carries_the_best_trial_to_the_end():
     for seed in range(100):
         scores = np.random.default_rng(seed).normal(size=seed % 20 + 1)
-        ladder = Ladder([1, 2, 4], keep=0.5)
+        ladder = Halving([1, 2, 4], keep=0.5)
         for n in range(len(scores)):
             ladder.enter(str(n))
         list(ladder.judge(lambda trial, step, scores=scores: scores[int(trial)]))
@@ -235,18 +235,18 @@ def test_the_ladder_always_carries_the_best_trial_to_the_end():
 @pytest.mark.parametrize("choice", ["stop", "keep", "redo"])
 def test_changed_code_is_never_mixed_in_silently(tmp_path, choice):
     plan, _ = run(tmp_path, "search.trials=1", learners=["nt", "ft"])
-    store, old = plan.ledger.store, plan.studies[0].study.finals
+    store, old = plan.queue.store, plan.studies[0].study.finals
     for trial in map(store.trial, old):
         trial.code = "older"
         store.save_trial(trial)
     config = load(["experiment=folder_stream", "learners=[nt,ft]", f"on_code_change={choice}"])
     if choice == "stop":
         with pytest.raises(Refusal, match=r"3 stored trials ran \(nt\)"):
-            preflight.settle_code_changes(config, store)
+            checks.settle_code_changes(config, store)
         return
-    for trial in preflight.settle_code_changes(config, store):
+    for trial in checks.settle_code_changes(config, store):
         store.set_aside(trial)
-    preflight.settle_code_changes(load(["experiment=folder_stream"]), store)  # asks only once
+    checks.settle_code_changes(load(["experiment=folder_stream"]), store)  # asks only once
     _, started = run(tmp_path, "search.trials=1", learners=["nt", "ft"])
     assert started == (old if choice == "redo" else [])
     assert len(list(tmp_path.glob("replaced/*"))) == len(started)

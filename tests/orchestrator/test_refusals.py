@@ -12,15 +12,18 @@ import pytest
 from sample_data import noise, write_classes
 from without_ray import run_here
 
-from metatrail.orchestrator import api, capacity, config, preflight
-from metatrail.orchestrator.cli import main
+from metatrail.orchestrator import api
+from metatrail.orchestrator.cli.main import main
+from metatrail.orchestrator.config import loading
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.preflight import capacity, checks
 
 SMOKE = ["experiment=folder_stream", "budget=smoke", "learners=[nt]", "search.trials=1"]
 
 
 @pytest.fixture
-def places(tmp_path):
+def places(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity.cluster, "is_joined", lambda: False)  # other tests leave Ray up
     write_classes(tmp_path / "photos", dict.fromkeys("abcdef", 5), lambda n: noise(n, (32, 32)))
     return [f"images={tmp_path / 'photos'}", f"out={tmp_path / 'out'}", f"cache={tmp_path / 'c'}"]
 
@@ -38,8 +41,8 @@ def test_smoke_takes_a_stream_as_short_as_it_is(places, monkeypatch, tmp_path):
     run_here(monkeypatch, *SMOKE, *places, "data.ways=2")
     (trial,) = tmp_path.glob("out/trials/*/trial.json")
     assert '"tasks":3' in trial.read_text()
-    loaded = config.load(["experiment=rainbow_digits", "budget=smoke"])
-    assert preflight.survey_data(loaded)["rainbow_digits"].spec.tasks == 4
+    loaded = loading.load(["experiment=rainbow_digits", "budget=smoke"])
+    assert checks.survey_data(loaded)["rainbow_digits"].spec.tasks == 4
 
 
 @pytest.mark.parametrize(("size", "shrunk"), [(32, False), (48, False), (16, True)])
@@ -64,9 +67,9 @@ def test_what_does_not_fit_in_memory_is_refused(
 
 
 def test_fewer_trials_run_at_once_where_memory_holds_no_more(places, monkeypatch):
-    loaded = config.load([*SMOKE, *places, "gpus_per_trial=0"])
-    surveys = preflight.survey_data(loaded)
-    monkeypatch.setattr(capacity.runtime, "usable_cpus", lambda: 64)
+    loaded = loading.load([*SMOKE, *places, "gpus_per_trial=0"])
+    surveys = checks.survey_data(loaded)
+    monkeypatch.setattr(capacity.local, "usable_cpus", lambda: 64)
     monkeypatch.setattr(capacity, "machine_bytes", lambda: 10**12)
     assert capacity.trials_that_fit(loaded, surveys) is None
     monkeypatch.setattr(capacity, "machine_bytes", lambda: 4 * 10**9)
@@ -94,7 +97,7 @@ def test_an_unusable_tracking_uri_is_refused_at_once(uri, places, monkeypatch, c
     assert "pw" not in said
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert "MLFLOW_TRACKING_URI=" in refusal(capsys, "check", *SMOKE, *places)
-    assert config.load(["tracking_uri=null"]).running.tracking_uri is None
+    assert loading.load(["tracking_uri=null"]).running.tracking_uri is None
     assert not (tmp_path / "out").exists()
 
 

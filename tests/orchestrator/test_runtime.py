@@ -8,19 +8,25 @@ from pathlib import Path
 import pytest
 from commands import PATIENCE, environment
 
-from metatrail.orchestrator import config, joining, runtime
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.config.cluster_defaults import cluster_address
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.execution import cluster, local
 
 DECLARED_GPU = """
 import os, sys
 from dataclasses import replace
 from toy_problems import toy_plan
-from metatrail.orchestrator import config, placement, runtime, scheduling
+from metatrail.orchestrator.config.schema import Running
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.execution import placement
+from metatrail.orchestrator.execution import local
+from metatrail.orchestrator.execution import tune
 
-class Pretending(scheduling.Stretch):
+class Pretending(tune.TrialActor):
     def begin(self, job):
         import ray
-        from metatrail.orchestrator.worker import work
+        from metatrail.orchestrator.trial.worker import work
 
         def on_the_cpu(job, data, use_gpu):
             share = ray.get_runtime_context().get_assigned_resources().get("GPU")
@@ -30,17 +36,17 @@ class Pretending(scheduling.Stretch):
         self.work = on_the_cpu
         super().begin(job)
 
-scheduling.Stretch, counts = Pretending, []
+tune.TrialActor, counts = Pretending, []
 plan, data = toy_plan(sys.argv[1], ["nt"], "search.trials=1", "seeds=4")
-with runtime.connect(cpus=3, gpus=1), placement.machines(config.Running(gpus_per_trial=0.5)) as on:
+with local.connect(cpus=3, gpus=1), placement.machines(Running(gpus_per_trial=0.5)) as on:
     tick = lambda active, left: counts.append(active)
-    scheduling.run_plan(plan, {"folder_stream": data}, on.share, on.workers, tick)
-    by_default = placement.machines(config.Running()).__enter__().share
-print(*{entry.trial.device for entry in plan.ledger.entries.values()}, max(counts) <= 2, by_default)
+    tune.run_plan(plan, {"folder_stream": data}, on.share, on.workers, tick)
+    by_default = placement.machines(Running()).__enter__().share
+print(*{entry.trial.device for entry in plan.queue.entries.values()}, max(counts) <= 2, by_default)
 """
 BUSY_THREAD = """
 import threading, time, ray
-from metatrail.orchestrator import runtime
+from metatrail.orchestrator.execution import local
 
 def make_garbage():
     while ray.is_initialized():
@@ -51,7 +57,7 @@ def make_garbage():
         cycle = [[] for _ in range(3000)]
         time.sleep(0.001)
 
-with runtime.connect(cpus=1):
+with local.connect(cpus=1):
     objects = [ray.put(0) for _ in range(1000)]
     threading.Thread(target=make_garbage, daemon=True).start()
 print("still here")
@@ -66,18 +72,18 @@ def home(tmp_path, monkeypatch):
 
 
 def test_a_head_supplies_defaults_that_arguments_override(home, monkeypatch):
-    assert (joining.address(), config.load([]).name) == (None, "demo")
+    assert (cluster_address(), loading.load([]).name) == (None, "demo")
     (home / "metatrail-cluster.yaml").write_text("{experiment: papers, gpus_per_trial: 0.25}")
-    loaded = config.load([])
-    assert (joining.address(), loaded.name, loaded.running.gpus_per_trial) == (
+    loaded = loading.load([])
+    assert (cluster_address(), loaded.name, loaded.running.gpus_per_trial) == (
         "auto",
         "papers",
         0.25,
     )
-    loaded = config.load(["experiment=regression", "gpus_per_trial=0"])
+    loaded = loading.load(["experiment=regression", "gpus_per_trial=0"])
     assert (loaded.name, loaded.running.gpus_per_trial) == ("regression", 0)
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    assert (joining.address(), config.load([]).name) == (None, "demo")
+    assert (cluster_address(), loading.load([]).name) == (None, "demo")
 
 
 def test_a_cluster_that_does_not_answer_is_refused(home, monkeypatch):
@@ -87,26 +93,26 @@ def test_a_cluster_that_does_not_answer_is_refused(home, monkeypatch):
         monkeypatch.setattr("ray._private.services.canonicalize_bootstrap_address", str)
         monkeypatch.setenv("RAY_ADDRESS", address)
         with pytest.raises(Refusal, match="none answers"):
-            joining.reachable_address()
+            cluster.reachable_address()
         monkeypatch.setenv("RAY_ADDRESS", f"http://{address}")
         with pytest.raises(Refusal, match="ray job submit"):
-            joining.reachable_address()
+            cluster.reachable_address()
 
 
 def test_a_jobs_results_do_not_lie_in_the_folder_that_ray_deletes(home, monkeypatch):
     (unpacked := home / "session/runtime_resources/working_dir_files/job").mkdir(parents=True)
     monkeypatch.chdir(unpacked)
-    assert config.load([]).out == str(home / "runs/demo")
-    assert config.load(["out=/elsewhere"]).out == "/elsewhere"
+    assert loading.load([]).out == str(home / "runs/demo")
+    assert loading.load(["out=/elsewhere"]).out == "/elsewhere"
 
 
 def test_only_the_scratch_folders_of_dead_runs_are_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "LONGEST_TEMP_PATH", 1000)
+    monkeypatch.setattr(local, "LONGEST_TEMP_PATH", 1000)
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     for file in ("metatrail-dead/claimed", "metatrail-notes/mine.txt"):
         (tmp_path / file).parent.mkdir()
         (tmp_path / file).touch()
-    with runtime.scratch_folder() as first, runtime.scratch_folder() as second:
+    with local.scratch_folder() as first, local.scratch_folder() as second:
         assert set(tmp_path.iterdir()) == {first, second, tmp_path / "metatrail-notes"}
 
 

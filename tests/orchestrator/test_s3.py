@@ -12,12 +12,13 @@ from pyarrow import fs
 from rich.console import Console
 from without_ray import REGRESSION, run_here
 
-from metatrail.orchestrator import bucket, cli
+from metatrail.orchestrator.cli import main
+from metatrail.orchestrator.cli.status import print_status
 from metatrail.orchestrator.errors import Refusal, SweepError
-from metatrail.orchestrator.model import load
-from metatrail.orchestrator.status import print_status
-from metatrail.orchestrator.store import Store
-from metatrail.orchestrator.views.browser import bring_in_step
+from metatrail.orchestrator.models.model import load
+from metatrail.orchestrator.storage import s3
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.tracking.ui import bring_in_step
 
 SECRET = "not-a-real-secret-key"
 
@@ -38,7 +39,7 @@ def endpoint():
             "no_proxy": "127.0.0.1",
         }.items():
             patch.setenv(name, value)
-        patch.setattr(bucket, "SETTLE_SECONDS", 0)
+        patch.setattr(s3, "SETTLE_SECONDS", 0)
         urlopen(Request(f"{address}/lab", method="PUT")).close()
         yield address
     server.stop()
@@ -93,7 +94,7 @@ def test_a_sweep_outlives_the_machines_that_ran_it(out, new_machine, tmp_path, m
     store, shown = Store(out), io.StringIO()
     print_status(store, Console(file=shown, width=200))
     assert shown.getvalue().startswith(f"{out}: finished")
-    cli.report(out)
+    main.report(out)
     assert summary(store.folder) == summary(local)
     bring_in_step(store, None)  # what `ui` does before it serves the folder
     assert mlflow_runs(store.folder) == mlflow_runs(local)
@@ -114,7 +115,7 @@ def test_trials_that_are_redone_are_set_aside_in_the_bucket(out, new_machine, mo
 
 
 def test_one_driver_at_a_time_on_all_machines(out, new_machine, monkeypatch):
-    monkeypatch.setattr(bucket, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(s3, "RENEW_SECONDS", 0.05)
     first = Store(out)
     new_machine()
     second = Store(out)
@@ -130,7 +131,7 @@ def test_one_driver_at_a_time_on_all_machines(out, new_machine, monkeypatch):
                 first.write("summary.csv", b"")
                 time.sleep(0.1)
     assert second.is_locked()
-    monkeypatch.setattr(bucket, "LEASE_SECONDS", -1)
+    monkeypatch.setattr(s3, "LEASE_SECONDS", -1)
     with second.driven():
         second.write("summary.csv", b"ours")
     assert objects(out) == {"summary.csv": b"ours"}

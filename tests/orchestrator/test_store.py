@@ -10,10 +10,11 @@ import torch
 from toy_problems import drive, toy_plan
 
 from metatrail.datasets.source_hash import own_source, source_hash
-from metatrail.orchestrator import preflight, provenance
 from metatrail.orchestrator.errors import Refusal, SweepError
-from metatrail.orchestrator.packing import pack, unpack
-from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.preflight import checks
+from metatrail.orchestrator.storage import code_hash
+from metatrail.orchestrator.storage.checkpoint import pack, unpack
+from metatrail.orchestrator.storage.store import Store
 
 
 def contents(folder):
@@ -46,14 +47,14 @@ def test_a_newer_format_is_refused_untouched(tmp_path):
     (tmp_path / "sweep.json").write_text(json.dumps({"format": 99, "unheard": "of"}))
     before = contents(tmp_path)
     with pytest.raises(Refusal, match="format 99"):
-        preflight.check_folder(Store(tmp_path))
+        checks.check_folder(Store(tmp_path))
     assert contents(tmp_path) == before
 
 
 def test_a_users_own_files_are_not_written_over(tmp_path):
     (tmp_path / "summary.csv").write_text("mine")
     with pytest.raises(Refusal, match=r"summary\.csv would be written over"):
-        preflight.check_folder(Store(tmp_path))
+        checks.check_folder(Store(tmp_path))
 
 
 @pytest.mark.parametrize("writes_that_fit", [0, 1])
@@ -84,22 +85,28 @@ def test_the_code_hash_follows_all_that_a_trial_imports():
             found = own_source(name)
             return (edit(found[0]), found[1]) if name == f"metatrail.{module}" else found
 
-        return source_hash([provenance.WORKER, learner], source_of)
+        return source_hash([code_hash.WORKER, learner], source_of)
 
     def real_change(text):
         return text + "\nLIMIT = 1"
 
     learner = "metatrail.algorithms.episodic.proto_maml"
-    program = f"import sys, {provenance.WORKER}, {learner}; print(*sys.modules)"
+    program = f"import sys, {code_hash.WORKER}, {learner}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     ours = {name.removeprefix("metatrail.") for name in loaded if name.startswith("metatrail.")}
-    assert {"datasets.pools", "orchestrator.records", "datasets.looks"} <= ours
+    assert {
+        "datasets.sampling.pools",
+        "orchestrator.storage.schema",
+        "datasets.sharding.transforms",
+    } <= ours
     original = hash_with("", str)
-    for module in (*ours, "datasets.backbone"):
+    for module in (*ours, "datasets.sharding.pipeline"):
         assert hash_with(module, real_change) != original, module
-    reworded = hash_with("datasets.pools", lambda text: f'"""Reworded."""\n{text}\n# A remark.')
+    reworded = hash_with(
+        "datasets.sampling.pools", lambda text: f'"""Reworded."""\n{text}\n# A remark.'
+    )
     assert reworded == original
-    for module in ("algorithms.episodic.hml", "orchestrator.display"):
+    for module in ("algorithms.episodic.hml", "orchestrator.execution.progress"):
         assert hash_with(module, real_change) == original
 
 
@@ -109,6 +116,6 @@ def test_the_code_hash_follows_a_users_own_modules(tmp_path, monkeypatch):
     (tmp_path / "lab_tools/rates.py").write_text("RATE = 1")
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("lab_tools")
-    before = provenance.trial_code("mine.py:Mine", "import lab_tools, torch, json")
+    before = code_hash.trial_code("mine.py:Mine", "import lab_tools, torch, json")
     (tmp_path / "lab_tools/rates.py").write_text("RATE = 2")
-    assert provenance.trial_code("mine.py:Mine", "import lab_tools, torch, json") != before
+    assert code_hash.trial_code("mine.py:Mine", "import lab_tools, torch, json") != before

@@ -6,13 +6,16 @@ from pathlib import Path
 import pytest
 from commands import mlflow_runs, summary
 from PIL import Image
-from toy_problems import stream_data
+from toy_problems import last_update, outcome, stream_data, toy_spec
 from typer.testing import CliRunner
 
-from metatrail.orchestrator import cli
-from metatrail.orchestrator.model import load
-from metatrail.orchestrator.store import Store
-from metatrail.orchestrator.views.browser import bring_in_step
+from metatrail.orchestrator.cli import main
+from metatrail.orchestrator.models.model import load
+from metatrail.orchestrator.storage.checkpoint import pack, unpack
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.tracking.ui import bring_in_step
+from metatrail.orchestrator.trial.loop import run_trial
+from metatrail.orchestrator.trial.messages import Job
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
 
@@ -23,14 +26,14 @@ def out(tmp_path):
 
 
 def test_status(out):
-    shown = CliRunner().invoke(cli.app, ["status", str(out)], catch_exceptions=False).stdout
+    shown = CliRunner().invoke(main.app, ["status", str(out)], catch_exceptions=False).stdout
     assert shown.startswith(f"{out}: finished")
     assert "osml" in shown and "hml" in shown
 
 
 def test_report_gives_the_stored_summary_again(out):
     (out / "summary.csv").unlink()
-    CliRunner().invoke(cli.app, ["report", str(out)], catch_exceptions=False)
+    CliRunner().invoke(main.app, ["report", str(out)], catch_exceptions=False)
     assert summary(out) == summary(FIXTURE)
     assert "<svg" in (out / "report.html").read_text("utf-8")
 
@@ -62,3 +65,14 @@ def test_stored_models_of_our_own_learners_still_label_images(learner, tmp_path)
     support = {"a": paths[:2], "b": paths[2:4]}
     model = model.learn(support) if learner == "osml_plus" else model
     assert [each.label for each in model.adapt(support).predict(paths[4:])] == ["a", "b"]
+
+
+def test_a_format_1_checkpoint_of_osml_plus_resumes():
+    spec = toy_spec("osml_plus")
+    halfway = next(u for u in run_trial(Job(spec, rungs=(3,)), stream_data()) if u.checkpoint)
+    content = unpack(halfway.checkpoint, "cpu")
+    buffer = content["state"].pop("buffer")
+    for old, new in {"places": "place", "signatures": "signature", "classes": "classes"}.items():
+        content["state"][old] = [kept[new] for kept in buffer]
+    resumed = last_update(spec, checkpoint=pack(content))
+    assert outcome(resumed.progress) == outcome(last_update(spec).progress)

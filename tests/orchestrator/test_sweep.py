@@ -40,7 +40,9 @@ DEMO = [
     "workers=2",
 ]
 TINY = ["run", "experiment=regression", "budget=smoke", "search.trials=1"]
-OUR_LINES = r"Sweep |Trials run |Waiting for |\d+ running; |\w+ (osml|hml) (search|seed) "
+OUR_LINES = (
+    r"Settings of |Sweep |Trials run |Waiting for |\d+ running; |\w+ (osml|hml) (search|seed) "
+)
 NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 
 
@@ -107,9 +109,7 @@ def test_each_trial_records_its_code_node_and_device(unbroken):
 
 
 def test_ray_stays_on_loopback_and_kills_and_a_move_change_nothing(unbroken, tmp_path, temp):
-    seed = random.randrange(2**32)
-    print(f"The moments were drawn with seed {seed}.")
-    draw, out = random.Random(seed), tmp_path / "first"
+    draw, out = random.Random(0), tmp_path / "first"
     addresses = set()
     whole = sum(stored_steps(unbroken.out).values())
     stops = [

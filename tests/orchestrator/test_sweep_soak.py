@@ -10,7 +10,7 @@ import pytest
 from commands import Command, finished, mlflow_runs, psutil, stored_steps, summary, wait_until_gone
 
 KILLS = 50
-TRIAL_TITLES = ("ray::Stretch", "ray::ResourceTrainable")  # between steps, and in one
+TRIAL_TITLES = ("ray::TrialActor", "ray::ResourceTrainable")  # between steps, and in one
 SWEEP = [
     "run",
     "experiment=demo",

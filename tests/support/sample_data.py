@@ -9,9 +9,9 @@ from PIL import Image
 
 from metatrail.datasets.cache import locked
 from metatrail.datasets.catalog import load, screened, survey
-from metatrail.datasets.decoding import decode
-from metatrail.datasets.records import Data, ImageClass
+from metatrail.datasets.sharding.decoding import decode
 from metatrail.datasets.specs import DataSpec
+from metatrail.datasets.types import Data, ImageClass
 
 
 def noise(name, size=(8, 8)):

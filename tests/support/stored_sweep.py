@@ -3,7 +3,7 @@
 import numpy as np
 
 from metatrail.datasets.specs import DataSpec
-from metatrail.orchestrator.records import (
+from metatrail.orchestrator.storage.schema import (
     DataFacts,
     Embedding,
     Experiment,
@@ -20,7 +20,7 @@ from metatrail.orchestrator.records import (
     Trial,
     TrialSpec,
 )
-from metatrail.orchestrator.store import Store
+from metatrail.orchestrator.storage.store import Store
 
 START_MS = 1_700_000_000_000
 DOMAINS = ("red", "green", "blue")

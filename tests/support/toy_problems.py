@@ -3,17 +3,19 @@
 import numpy as np
 
 from metatrail.datasets.catalog import Data, Survey
-from metatrail.datasets.records import ImageClass
-from metatrail.orchestrator import config, roster
-from metatrail.orchestrator.jobs import Job
-from metatrail.orchestrator.ledger import Ledger
-from metatrail.orchestrator.plan import Plan, changed, first_spec
-from metatrail.orchestrator.store import Store
-from metatrail.orchestrator.trial import run_trial
+from metatrail.datasets.types import ImageClass
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.config.layers import choices
+from metatrail.orchestrator.config.learners import defaults
+from metatrail.orchestrator.search.plan import Plan, changed, first_spec
+from metatrail.orchestrator.search.trial_queue import TrialQueue
+from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.trial.loop import run_trial
+from metatrail.orchestrator.trial.messages import Job
 
 SIDE = 8
-ONLINE = [name for name in roster.names() if roster.defaults(name)["kind"] == "online"]
-FEW_SHOT = [name for name in roster.names() if name not in ONLINE]
+ONLINE = [name for name in choices("learner") if defaults(name)["kind"] == "online"]
+FEW_SHOT = [name for name in choices("learner") if name not in ONLINE]
 SMALL = {
     "online": [
         "experiment=folder_stream",
@@ -81,12 +83,12 @@ def toy_data(kind):
 
 
 def toy_config(learners, *overrides):
-    contents = [roster.defaults(name) for name in learners]
+    contents = [defaults(name) for name in learners]
     loops = [
         f"learner.all.{k}={v}" for k, v in SHORT_LOOPS.items() if any(k in c for c in contents)
     ]
     names = f"learners=[{','.join(learners)}]"
-    return config.load([*SMALL[contents[0]["kind"]], names, *loops, *overrides])
+    return loading.load([*SMALL[contents[0]["kind"]], names, *loops, *overrides])
 
 
 def toy_survey(experiment, data):
@@ -134,9 +136,9 @@ def toy_plan(folder, learners, *overrides, data=None):
     (experiment,) = loaded.experiments
     data = data or toy_data(experiment.kind)
     surveys = {experiment.name: toy_survey(experiment, data)}
-    plan = Plan(loaded, surveys, Ledger(Store(folder), loaded.running))
+    plan = Plan(loaded, surveys, TrialQueue(Store(folder), loaded.running))
     plan.advance()
-    plan.ledger.store.save_sweep(plan.sweep)
+    plan.queue.store.save_sweep(plan.sweep)
     return plan, data
 
 
@@ -144,8 +146,8 @@ def drive(plan, data, workers=1, random=None, stop_after=None, loop=run_trial):
     """What Tune does, in this process: `workers` trials advance in a random interleaving."""
     active, started = {}, []
     while not plan.finished and stop_after != 0:
-        while len(active) < workers and (entry := plan.ledger.reserve()):
-            job = plan.ledger.start(entry.spec.id)
+        while len(active) < workers and (entry := plan.queue.reserve()):
+            job = plan.queue.start(entry.spec.id)
             active[job.spec.id] = loop(job, data)
             started.append(job.spec.id)
         trial_id = list(active)[random.integers(len(active)) if random else 0]

@@ -6,10 +6,11 @@ from rich.console import Console
 from toy_problems import drive
 
 from metatrail.datasets import catalog
-from metatrail.datasets.decoding import decode
-from metatrail.datasets.shards import Shard
-from metatrail.orchestrator import config, sweep
-from metatrail.orchestrator.worker import work
+from metatrail.datasets.sharding.decoding import decode
+from metatrail.datasets.sharding.shards import Shard
+from metatrail.orchestrator import sweep
+from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.trial.worker import work
 
 REGRESSION = ["experiment=regression", "budget=smoke", "learners=[maml]", "checkpoint_seconds=0"]
 
@@ -31,5 +32,5 @@ def run_here(monkeypatch, *overrides, stop_after=None):
     monkeypatch.setattr(sweep, "train", train)
     monkeypatch.setattr(sweep, "machines", nullcontext)
     monkeypatch.setattr(Shard, "blocks", lambda self: [(0, decode(self.jobs, self.preprocessing))])
-    assert sweep.run_sweep(config.load(overrides), Console(width=200))
+    assert sweep.run_sweep(loading.load(overrides), Console(width=200))
     return started

@@ -4,8 +4,8 @@ import pyarrow.parquet
 import pytest
 from sample_data import load_without_ray, noise, pack, survey_folder, write, write_classes
 
+from metatrail.datasets.sampling.streams import stream
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.streams import stream
 
 LABELS = ["007", "7", "NA", "1e3", "café", "=1+1"]
 

@@ -23,7 +23,7 @@ def named(source, root, cache, **settings):
 
 
 def pictures(surveyed):
-    return [job.picture for job in surveyed.shard.jobs for _ in job.looks]
+    return [job.picture for job in surveyed.shard.jobs for _ in job.transforms]
 
 
 def class_counts(surveyed):

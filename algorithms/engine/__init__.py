@@ -1,0 +1,1 @@
+"""The fast kernels under `Network` and `descend`. No learner needs to know them."""

@@ -1,0 +1,179 @@
+"""The three kinds of block, as functions of weights with a leading task axis.
+
+A conv block is a 3x3 convolution, batch norm, a max-pool and a ReLU, on maps of shape
+`[tasks, height, width, n, channels]`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from metatrail.algorithms.engine.convolution import Convolution, by_offset, convolution_for
+from metatrail.algorithms.engine.multilinear import product
+from metatrail.algorithms.engine.normalisation import EPSILON, Normalised, normalise_and_pool
+from metatrail.algorithms.engine.pooling import max_pool
+
+FEW_CHANNELS = 4  # up to which patches are cheaper than a convolution and its batch norm
+
+
+class Statistics(NamedTuple):
+    """Batch-norm statistics of one layer, each `[tasks, channels]`."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Patches(NamedTuple):
+    """Every 3x3 patch of some images, which makes the first block one matrix product.
+
+    The output is linear in the patch, so its batch statistics follow from the patches' own,
+    whatever the weights: batch norm never has to touch the largest map of the network.
+    """
+
+    rows: Tensor  # [tasks, height * width * n, 9 * channels + 1]: less `mean`, and then a one
+    shape: tuple[int, ...]  # (tasks, height, width, n)
+    mean: Tensor | None  # [tasks, 1, 9 * channels]
+    covariance: Tensor | None
+
+
+def first_maps(images: Tensor, own_statistics: bool) -> Tensor | Patches:
+    """What the first block takes, from `[tasks, n, height, width, channels]`."""
+    tasks, n, height, width, channels = images.shape
+    if channels > FEW_CHANNELS or images.requires_grad or not images.is_cpu:
+        return images.permute(0, 2, 3, 1, 4)
+    padded = functional.pad(images.permute(0, 4, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 5, 6, 4)
+    columns = images.new_empty(tasks, 9 * channels + 1, height * width * n)
+    columns[:, -1] = 1
+    pixels, shape = columns[:, :-1].view(windows.shape), (tasks, height, width, n)
+    if not own_statistics:
+        pixels.copy_(windows)
+        return Patches(columns.mT, shape, None, None)
+    mean = windows.flatten(5).mean((4, 5))
+    torch.sub(windows, mean[..., None, None, None], out=pixels)
+    covariance = _gram(columns)[:, :-1, :-1] / columns.shape[2]
+    return Patches(columns.mT, shape, mean.reshape(tasks, 1, -1), covariance)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows @ rows.mT`, which is symmetric, in blocks of a width that suits the CPU's kernels."""
+    if rows.shape[1] <= 16:
+        return rows.bmm(rows.mT)
+    left = rows.bmm(rows[:, :16].mT)
+    return torch.cat([left, torch.cat([left[:, 16:].mT, _gram(rows[:, 16:])], 1)], 2)
+
+
+def conv_block(
+    maps: Tensor | Patches,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    given: Statistics | None,
+    window: int = 2,
+) -> tuple[Tensor, Statistics | None]:
+    """Without `given` statistics, each task is normalised by its own batch.
+
+    Those statistics are returned too, when gradients are off.
+    """
+    if isinstance(maps, Patches):
+        return _patch_block(maps, weight, scale, shift, given, window)
+    convolution = convolution_for(maps, weight)
+    if given is not None:
+        gain = scale * (given.variance + EPSILON).rsqrt()
+        pooled = max_pool(convolution(maps, weight * gain[..., None, None, None]), window)
+        return (pooled + (shift - gain * given.mean)[:, None, None, None]).relu_(), given
+    if torch.is_grad_enabled():
+        return _Block.apply(maps, weight, scale, shift, convolution, window)[0], None
+    outputs, at = normalise_and_pool(convolution(maps, weight), scale, shift, window)
+    return outputs, Statistics(*at.moments())
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`[tasks, n, in]` through `[tasks, out, in]`."""
+    return torch.baddbmm(bias[:, None], inputs, weight.mT)
+
+
+def adapter_block(
+    features: Tensor, weight: Tensor, out: Tensor, scale: Tensor, shift: Tensor
+) -> Tensor:
+    """`scale x + shift + out relu(weight x)`, at a mean square of 1, for each parallel block.
+
+    It starts as the identity. A random layer would throw away most of what a backbone knows.
+    """
+    tasks, _, size = features.shape
+    blocks = scale.shape[-1] // size
+    hidden = features.bmm(weight.mT).relu().unflatten(-1, (blocks, -1)).transpose(1, 2)
+    residual = (hidden @ out.unflatten(1, (blocks, -1))).transpose(1, 2)
+    scale, shift = (each.reshape(tasks, 1, blocks, size) for each in (scale, shift))
+    mixed: Tensor = features[:, :, None] * scale + shift + residual
+    return (mixed * (mixed.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).flatten(2)
+
+
+def _patch_block(
+    patches: Patches,
+    weight: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    given: Statistics | None,
+    window: int,
+) -> tuple[Tensor, Statistics | None]:
+    kernels, statistics = by_offset(weight).flatten(1, 3), given
+    if given is None:
+        assert patches.mean is not None and patches.covariance is not None
+        variance = (patches.covariance.bmm(kernels) * kernels).sum(1)
+        if not torch.is_grad_enabled():
+            statistics = Statistics(patches.mean.bmm(kernels)[:, 0], variance)
+    gain = scale * ((variance if given is None else given.variance) + EPSILON).rsqrt()
+    offset = shift if given is None else shift - gain * given.mean
+    folded = torch.cat([kernels * gain.unsqueeze(1), offset.unsqueeze(1)], 1)
+    maps = product(patches.rows, folded).view(*patches.shape, -1)
+    return max_pool(maps, window).relu(), statistics
+
+
+class _Block(torch.autograd.Function):
+    """A whole block as one node of the graph, since on small batches nodes cost as much as maths.
+
+    The backward pass is itself differentiable. What it reads are outputs of the node, so that a
+    second pass hands their grads back to it, to join the grads that pass through them anyway.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        maps: Tensor,
+        weight: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        conv: Convolution,
+        window: int,
+    ) -> tuple[Tensor, ...]:
+        tiles, kernels = conv.encode_maps(maps), conv.encode_weight(weight)
+        convolved = conv.decode(conv.core(tiles, kernels))
+        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift, window)
+        ctx.conv = conv
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(outputs, tiles, kernels, convolved, scale)
+        return outputs, tiles, kernels, convolved
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        conv: Convolution = ctx.conv
+        at: Normalised = ctx.normalised
+        outputs, tiles, kernels, convolved, scale = ctx.saved_tensors
+        of_outputs, of_tiles, of_kernels, of_convolved = grads
+        if of_outputs is None:
+            of_outputs = torch.zeros_like(outputs)
+        grad, of_scale, of_shift = at.grads(of_outputs, outputs, convolved, scale)
+        grad = conv.decode.transposed(_plus(grad, of_convolved))
+        of_maps = of_weight = None
+        if ctx.needs_input_grad[1]:
+            of_weight = conv.encode_weight.transposed(_plus(conv.core(tiles, grad, 1), of_kernels))
+        if ctx.needs_input_grad[0]:
+            of_maps = conv.encode_maps.transposed(_plus(conv.core(kernels, grad, 0), of_tiles))
+        return of_maps, of_weight, of_scale, of_shift, None, None
+
+
+def _plus(grad: Tensor, other: Tensor | None) -> Tensor:
+    return grad if other is None else grad + other

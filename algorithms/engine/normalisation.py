@@ -1,0 +1,105 @@
+"""Batch norm, max-pool and ReLU of maps y, with their first and second derivatives by hand.
+
+They are computed as `relu(|scale| pool(u) + shift)`, for `u = r (y - mean y)` and
+`r = sign(scale) / deviation`. With the sign inside u, the pool commutes with all that follows it,
+which then works on a quarter of the values. The Jacobian of u in y is `r P`, with the symmetric
+`P(v) = v - mean v - u mean(u v)`. Sums and means are over a task's images and positions.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from metatrail.algorithms.engine.pooling import Winners, contest
+
+EPSILON = 1e-5
+
+
+class Normalised(NamedTuple):
+    """What the forward pass found. Values per channel are `[tasks, 1, 1, 1, channels]`."""
+
+    unit: Tensor  # u
+    pooled: Tensor  # pool(u)
+    winners: Winners
+    share: float  # of one value in a mean
+    total: Tensor  # of y
+    squares: Tensor  # sum of (y - mean y)^2
+    factor: Tensor  # r
+    size: Tensor  # |scale|
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and variance of y, `[tasks, channels]`."""
+        return self.total.flatten(1) * self.share, self.squares.flatten(1) * self.share
+
+    def grads(self, grad: Tensor, outputs: Tensor, maps: Tensor, scale: Tensor) -> Any:
+        """The gradients in y, scale and shift; differentiable in `grad`, `maps` and `scale`."""
+        grad = torch.ops.aten.threshold_backward.default(grad, outputs.detach(), 0)
+        if torch.is_grad_enabled():
+            return _Grads.apply(grad, maps, scale, self)
+        return _grads(self, grad)[:3]
+
+
+def normalise_and_pool(
+    maps: Tensor, scale: Tensor, shift: Tensor, window: int
+) -> tuple[Tensor, Normalised]:
+    """Not differentiable by autograd: see `Normalised.grads`."""
+    share, total = 1 / maps.shape[1:4].numel(), _sum(maps)
+    scale, shift = scale.view_as(total), shift.view_as(total)
+    centred = maps.sub(total, alpha=share)
+    squares = _sum(centred * centred)
+    factor = torch.full_like(total, EPSILON).add_(squares, alpha=share).rsqrt_().copysign_(scale)
+    unit, size = centred.mul_(factor), scale.abs()
+    pooled, winners = contest(unit, window)
+    outputs = torch.addcmul(shift, pooled, size).relu_()
+    return outputs, Normalised(unit, pooled, winners, share, total, squares, factor, size)
+
+
+def _grads(at: Normalised, grad: Tensor) -> tuple[Tensor, ...]:
+    """With g the grad spread over the winners: `|scale| r P(g)`, `sign sum(g u)` and `sum g`."""
+    sums = _sum(grad), _sum(grad * at.pooled)
+    of_maps = _projected(at, grad, *sums, at.size * at.factor)
+    return of_maps, (sums[1] * at.factor.sign()).flatten(1), sums[0].flatten(1), *sums
+
+
+def _projected(at: Normalised, grad: Tensor, total: Tensor, aligned: Tensor, by: Tensor) -> Tensor:
+    """`by P(g)`, given `total = sum g` and `aligned = sum(g u)`."""
+    spread = at.winners.spread(grad * by, like=at.unit)
+    return spread.addcmul_(at.unit, aligned * by, value=-at.share).sub_(total * by, alpha=at.share)
+
+
+def _sum(maps: Tensor) -> Tensor:
+    return maps.sum((1, 2, 3), keepdim=True)
+
+
+class _Grads(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, grad: Tensor, maps: Tensor, scale: Tensor, at: Normalised
+    ) -> tuple[Tensor, ...]:
+        of_maps, of_scale, of_shift, total, aligned = _grads(at, grad)
+        ctx.normalised = at
+        ctx.save_for_backward(grad, total, aligned)
+        return of_maps, of_scale, of_shift
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, v: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradient of `S = |scale| <t, g> + a sign <u, g> + b sum g`, where `t = r P(v)`.
+
+        S depends on y through r, whose gradient is `-r^2 u / count`, and through u, where its
+        gradient is `-k mean(g u) v + (a sign - k mean(u v)) g` for `k = |scale| r`; `r P` carries
+        that back to y.
+        """
+        at: Normalised = ctx.normalised
+        grad, total, aligned = ctx.saved_tensors
+        sign, gain, along = at.factor.sign(), at.size * at.factor, _sum(v * at.unit) * at.share
+        a, b = a.view_as(sign) * sign, b.view_as(sign)
+        tangent = v.sub(_sum(v), alpha=at.share).addcmul_(at.unit, along, value=-1).mul_(at.factor)
+        picked = at.winners.pick(tangent)
+        of_size = _sum(picked * grad)
+        of_grad = torch.addcmul(b, picked, at.size).addcmul_(at.pooled, a)
+        of_maps = _projected(at, grad, total, aligned, (a - gain * along) * at.factor)
+        of_maps.addcmul_(tangent, gain * aligned, value=-at.share)
+        of_maps.addcmul_(at.unit, gain * of_size, value=-at.share)
+        return of_grad, of_maps, (of_size * sign).flatten(1), None

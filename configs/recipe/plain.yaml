@@ -1,0 +1,2 @@
+# @package _global_
+# The papers' own network and training, as each experiment gives them.

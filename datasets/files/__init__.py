@@ -1,0 +1,1 @@
+"""Reading image files: folders, archives and downloads, and the copies among them."""

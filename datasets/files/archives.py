@@ -1,0 +1,218 @@
+"""Folders and archives, listed and read alike. No name inside an archive ever becomes a path."""
+
+import hashlib
+import lzma
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import IO, Self
+
+from metatrail.datasets.cache import MARK, locked, replacing, require_room
+from metatrail.datasets.specs import DataError
+from metatrail.datasets.types import Picture
+
+MAX_FILES = 2_000_000
+MAX_FILE_BYTES = 2**30
+MAX_ARCHIVE_BYTES = 500 * 2**30  # unpacked
+SPARE_BYTES = 2**26  # unpacking stops before the disk is quite full
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
+# zipfile raises RuntimeError for an entry with a password or an unknown compression.
+READ_ERRORS = (
+    OSError,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    lzma.LZMAError,
+    zlib.error,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
+
+Name = tuple[str, ...]
+"""A file's folders and its own name, from the root of a listing."""
+Files = dict[Name, Picture]
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in CLUTTER
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVES)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few of many things, for a message."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
+    """The files of a folder or archive in order of name, and its folders, without clutter."""
+    root = root.absolute()
+    try:
+        if root.is_dir():
+            entries = _folder_entries(root, (), {root.resolve()})
+        elif root.suffix.lower() == ".zip":
+            entries = _zip_entries(root)
+        else:
+            entries = _zip_entries(_repacked(root, cache))
+        found = list(islice(entries, MAX_FILES + 1))
+    except READ_ERRORS as error:
+        cause = str(error).splitlines()[0].rstrip(":")
+        raise DataError(f"Cannot read {root}: {cause}. Copy or download it again.") from error
+    _refuse_too_many(root, len(found))
+    found.sort(key=lambda entry: entry[0])
+    files = {name: picture for name, picture in found if picture}
+    folders = [name for name, picture in found if not picture]
+    if len(files) + len(folders) < len(found):
+        raise DataError(f"{root} holds two files of the same name. Pack it again.")
+    return files, folders
+
+
+def read_bytes(picture: Picture) -> bytes:
+    if picture.member:
+        return _archive(picture.path).read(picture.member)
+    if Path(picture.path).stat().st_size > MAX_FILE_BYTES:
+        raise OSError(f"larger than {MAX_FILE_BYTES >> 30} GiB, the limit for one file")
+    return Path(picture.path).read_bytes()
+
+
+def opened(picture: Picture) -> IO[bytes]:
+    if picture.member:
+        return _archive(picture.path).open(picture.member)
+    return Path(picture.path).open("rb")
+
+
+def stamp(path: str | Path) -> str:
+    """Changes whenever the file does, even if its modification time is put back."""
+    status = os.stat(path)  # noqa: PTH116  (several times faster, on every image)
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def is_our_own(folder: Path) -> bool:
+    """Whether Metatrail wrote it: a sweep, a model or a cache, or a folder of nothing else."""
+    if any((folder / name).exists() for name in (MARK, "MLmodel")):
+        return True
+    if (folder / "sweep.json").exists() and (folder / "trials").exists():
+        return True
+    found = False
+    with os.scandir(folder) as scan:
+        for entry in (entry for entry in scan if not is_clutter(entry.name)):
+            if not (found := entry.is_dir(follow_symlinks=False) and is_our_own(Path(entry.path))):
+                break
+    return found
+
+
+def _folder_entries(
+    folder: Path, name: Name, above: set[Path]
+) -> Iterator[tuple[Name, Picture | None]]:
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not is_clutter(entry.name)]
+    for entry in entries:
+        if entry.is_dir():
+            target = Path(entry.path).resolve()
+            # Links are followed, except in a circle.
+            if target not in above and not is_our_own(target):
+                yield (*name, entry.name), None
+                yield from _folder_entries(Path(entry.path), (*name, entry.name), above | {target})
+        elif entry.is_file() or entry.is_symlink():  # a broken link is reported when it is read
+            yield (*name, entry.name), Picture(entry.path)
+
+
+def _zip_entries(path: Path) -> Iterator[tuple[Name, Picture | None]]:
+    location = str(path)
+    entries = _archive(location).infolist()
+    sizes = [entry.file_size for entry in entries]
+    _refuse_oversize(path, sum(sizes), max(sizes, default=0))
+    for entry in entries:
+        parts = _as_typed(entry).replace("\\", "/").split("/")
+        name = tuple(part for part in parts if part not in ("", ".", ".."))
+        if name and not any(map(is_clutter, name)):
+            yield name, Picture(location, entry.filename) if parts[-1] else None
+
+
+def _as_typed(entry: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 names without setting the flag that says so."""
+    try:
+        return (
+            entry.filename if entry.flag_bits & 0x800 else entry.filename.encode("cp437").decode()
+        )
+    except UnicodeError:
+        return entry.filename
+
+
+def _refuse_too_many(root: Path, count: int) -> None:
+    if count > MAX_FILES:
+        raise DataError(f"{root} holds over {MAX_FILES:,} files, the limit. Use a part of it.")
+
+
+def _refuse_oversize(path: Path, total: int, largest: int) -> None:
+    if total > MAX_ARCHIVE_BYTES or largest > MAX_FILE_BYTES:
+        raise DataError(
+            f"{path} unpacks to more than the limit of {MAX_ARCHIVE_BYTES >> 30} GiB in all or "
+            f"{MAX_FILE_BYTES >> 30} GiB for one file. Unpack the images and give their folder."
+        )
+
+
+def _archive(path: str) -> zipfile.ZipFile:
+    return _zip(path, stamp(path))
+
+
+@lru_cache(maxsize=8)
+def _zip(path: str, _stamp: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """By itself, tarfile takes a cut-off or damaged header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile, /) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise tarfile.ReadError(str(error)) from None
+
+
+def _repacked(tar: Path, cache: Path) -> Path:
+    """A tar has no index, so its files are copied once into a zip, which can be read anywhere."""
+    path = cache.absolute() / "archives" / short_hash(f"{tar}:{stamp(tar)}") / f"{tar.name}.zip"
+    with locked(path):
+        if zipfile.is_zipfile(path):
+            return path
+        require_room(path.parent, tar.stat().st_size, f"Unpacking {tar.name}")
+        total = 0
+        with (
+            replacing(path) as draft,
+            tarfile.open(tar, tarinfo=_StrictHeader) as old,
+            zipfile.ZipFile(draft, "w") as new,
+        ):
+            for count, member in enumerate(old, 1):
+                _refuse_too_many(tar, count)
+                total += member.size
+                _refuse_oversize(tar, total, member.size)
+                require_room(path.parent, member.size + SPARE_BYTES, f"Unpacking {tar.name}")
+                name = member.name.encode(errors="backslashreplace").decode()
+                if member.isdir():
+                    new.mkdir(name)
+                elif member.issym():  # never followed; as an empty file it is reported by name
+                    new.writestr(name, b"")
+                elif member.islnk():
+                    new.writestr(name, new.read(member.linkname))
+                elif content := old.extractfile(member):
+                    new.writestr(name, content.read())
+    return path

@@ -1,0 +1,1 @@
+"""Drawing tasks and episodes from a decoded data set."""

@@ -1,0 +1,1 @@
+"""Decoding images once, with Ray Data, into a cached shard."""

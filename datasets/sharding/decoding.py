@@ -1,0 +1,72 @@
+"""The work of one Ray task: a batch of pictures to rows of a shard."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metatrail.datasets.files import images
+from metatrail.datasets.files.similarity import THUMBNAIL, Thumbnails, thumbnail
+from metatrail.datasets.sharding import backbone, transforms
+from metatrail.datasets.specs import DataError
+from metatrail.datasets.types import Picture
+
+BATCH = 32  # pictures that a backbone takes at once
+
+
+class DecodeJob(NamedTuple):
+    """A picture is decoded once and gives a row for each transform."""
+
+    picture: Picture
+    transforms: tuple[str, ...] = ("",)
+
+
+class Decoded(NamedTuple):
+    rows: NDArray[Any]
+    marks: NDArray[np.uint64]  # for each row, a hash of its picture's pixels before the transform
+    thumbnails: Thumbnails  # for each picture, if they were asked for
+    problems: list[str]
+
+
+def decode(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> Decoded:
+    """A job without transforms gives a thumbnail alone."""
+    prepare, finish = images.fit, None
+    if preprocessing.get("backbone"):
+        prepare, finish = backbone.fit, backbone.features
+    side = images.smallest_side(preprocessing)
+    rows, marks, thumbnails, problems = [], [], [], []
+    for job in jobs:
+        try:
+            image = images.read_image(job.picture, side)
+        except Exception as error:  # decoders raise errors of every type on damaged files
+            problems.append(f"{job.picture} ({error})")
+            continue
+        if preprocessing.get("thumbnails"):
+            thumbnails.append(thumbnail(image))
+        if not job.transforms:
+            continue
+        image = prepare(image, preprocessing)
+        mark = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8])
+        rows += [
+            images.to_array(transforms.apply(transform, image)) for transform in job.transforms
+        ]
+        marks += [mark] * len(job.transforms)
+    pixels = np.array(rows, np.uint8)
+    inputs = finish(pixels, preprocessing) if finish and rows else pixels
+    return Decoded(inputs, np.array(marks, np.uint64), np.array(thumbnails, THUMBNAIL), problems)
+
+
+def read_inputs(
+    files: Sequence[Picture | Path | str], preprocessing: images.Preprocessing
+) -> NDArray[Any]:
+    """Image files as a shard would hold them: uint8 pixels, or a backbone's features."""
+    if not files:
+        raise DataError("No image files were given.")
+    jobs = [DecodeJob(file if isinstance(file, Picture) else Picture(str(file))) for file in files]
+    batches = [decode(jobs[i : i + BATCH], preprocessing) for i in range(0, len(jobs), BATCH)]
+    if problems := [problem for batch in batches for problem in batch.problems]:
+        raise images.unreadable(problems)
+    return np.concatenate([batch.rows for batch in batches])

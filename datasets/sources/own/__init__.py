@@ -1,0 +1,1 @@
+"""A user's own images, labelled by folders or by a table."""

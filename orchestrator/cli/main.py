@@ -1,0 +1,161 @@
+"""The `metatrail` command. Commands import what they need, so that help and errors are quick."""
+
+import csv
+import gc
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
+
+app = typer.Typer(
+    help="Fair, tuned, resumable comparisons of meta-learners.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="The sweep's folder.")]
+
+
+def console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 120)
+
+
+@app.command()
+def run(overrides: Overrides = None) -> None:
+    """Start a sweep, or resume it.
+
+    For example: experiment=omniglot learners=[hml,maml] budget=quick search.trials=8 seeds=3
+    out=FOLDER data_root=FOLDER
+    """
+    from metatrail.orchestrator.config.loading import load
+
+    config = load(overrides or [])
+    from metatrail.orchestrator.sweep import run_sweep
+
+    if not run_sweep(config, console()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(overrides: Overrides = None) -> None:
+    """Check the config and data, and estimate time, memory and disk."""
+    from metatrail.orchestrator.config.loading import load
+
+    config = load(overrides or [])
+    from metatrail.orchestrator.cli.check import print_check
+
+    print_check(config, console())
+
+
+@app.command("config")
+def show_config(overrides: Overrides = None) -> None:
+    """Print each value that the trials would get, and where it came from."""
+    from metatrail.orchestrator.cli.show_config import print_config
+    from metatrail.orchestrator.config.loading import load
+
+    print_config(load(overrides or []), console())
+
+
+@app.command("list")
+def list_choices() -> None:
+    """List the experiments, the learners and their searched rates."""
+    from metatrail.orchestrator.cli.listing import print_listing
+
+    print_listing(console())
+
+
+@app.command()
+def status(out: Out) -> None:
+    """Show how far a sweep has come."""
+    from metatrail.orchestrator.cli.status import print_status
+    from metatrail.orchestrator.storage.store import Store
+
+    print_status(Store(out), console())
+
+
+@app.command()
+def report(
+    out: Out,
+    others: Annotated[
+        list[str] | None, typer.Argument(help="Other sweeps, to set beside it.")
+    ] = None,
+) -> None:
+    """Write a sweep's summary and report again, and print its results."""
+    from metatrail.orchestrator.report.page import write_report
+    from metatrail.orchestrator.report.summary import print_results, write_summary
+    from metatrail.orchestrator.storage.store import Store
+
+    store, beside = Store(out), [Store(other) for other in others or []]
+    write_summary(store)
+    write_report(store, beside)
+    print_results(store, console(), beside)
+    typer.echo(f"Report: {store.folder / 'report.html'}")
+
+
+@app.command()
+def ui(
+    out: Out, port: Annotated[int | None, typer.Option(help="By default 5000, if free.")] = None
+) -> None:
+    """Browse a sweep in MLflow, on this machine only."""
+    from metatrail.orchestrator.storage.store import Store
+    from metatrail.orchestrator.tracking.ui import serve
+
+    serve(Store(out), port)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(help="OUT/models/LEARNER")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
+    support: Annotated[Path, typer.Option(help="One folder of example images for each class.")],
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the learner.py that the model carries.")
+    ] = False,
+) -> None:
+    """Adapt a model to new classes and label images. Prints CSV: path,label,probability."""
+    from metatrail.orchestrator.models.model import load
+    from metatrail.orchestrator.report.table_formats import as_text
+
+    found = load(model, trust_code).adapt(support).predict(paths)
+    rows = ([as_text(path), as_text(label), f"{chance:.4f}"] for path, label, chance in found)
+    csv.writer(sys.stdout, lineterminator="\n").writerows([["path", "label", "probability"], *rows])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit codes: 0 done, 1 no result for some learner, 2 refused, 130 interrupted."""
+    interrupts = []
+
+    def interrupt(number: int, frame: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    gc.set_threshold(50_000)  # our libraries' imports make a million objects, and no garbage
+    try:
+        refuse_windows()
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                signal.signal(stop, interrupt)
+        app(arguments, prog_name="metatrail")
+    except Exception as error:
+        from metatrail.datasets.cache import UNWRITABLE
+        from metatrail.datasets.specs import DataError
+
+        if interrupts:  # an import or a library that was cut short raises what it likes
+            sys.exit(130)
+        unwritable = isinstance(error, OSError) and error.errno in UNWRITABLE
+        if not (unwritable or isinstance(error, Refusal | DataError | SweepError)):
+            raise
+        typer.echo(f"metatrail: {error}", err=True)
+        sys.exit(2 if isinstance(error, Refusal | DataError) else 1)
+    finally:
+        gc.freeze()  # or Python would walk them all once more as it exits

@@ -1,0 +1,1 @@
+"""From KEY=VALUE arguments to a checked config. Imports neither PyTorch nor Ray."""

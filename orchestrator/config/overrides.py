@@ -1,0 +1,130 @@
+"""KEY=VALUE arguments and config files, as one flat mapping from dotted keys to values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from metatrail.orchestrator.errors import Refusal
+
+Flat = dict[str, Any]
+Nested = dict[str, Any]
+COMMAND_LINE = "command line"
+
+# Paths and addresses bypass Hydra's grammar, which would reject `é` and read `1e3` as a number.
+VERBATIM = {
+    "out",
+    "data_root",
+    "images",
+    "cache",
+    "tracking_uri",
+    "config",
+    "experiment",
+    "data.backbone",
+}
+SHORT_FORMS = {name: f"data.{name}" for name in ("samples", "ways", "shots", "backbone")}
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Flat]:
+    """By source: any file named by `config=`, and then the command line."""
+    parser = OverridesParser.create()
+    given: Flat = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        key = SHORT_FORMS.get(key.lstrip("+"), key.lstrip("+"))
+        if not (equals and key):
+            raise Refusal(f"Expected KEY=VALUE, got {argument!r}. Lists take no spaces: [a,b].")
+        if not text:
+            raise Refusal(f"{key} has no value.")
+        if key in VERBATIM:
+            text = text.replace("${", r"\${") if key == "data.backbone" else text
+            given[key] = None if text == "null" else text
+        elif key == "learners":  # these may be paths too
+            given[key] = [
+                name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()
+            ]
+        else:
+            given |= flatten({key: parse_value(parser, key, text)})
+    file = given.pop("config", None)
+    return ({file: read_file(Path(file).expanduser())} if file else {}) | {COMMAND_LINE: given}
+
+
+def parse_value(parser: OverridesParser, key: str, text: str) -> Any:
+    try:
+        override = parser.parse_override(f"key={text}")
+    except HydraException:
+        raise Refusal(f"Cannot read the value of {key}={text}. Lists take no spaces.") from None
+    if override.is_sweep_override():
+        raise Refusal(
+            f"{key}={text} has several values. For a list, write [{text}]; to search, set a space, "
+            "as in learner.maml.space.alpha.values=[0.01,0.1]."
+        )
+    return override.value()
+
+
+def read_file(path: Path) -> Flat:
+    try:
+        content = OmegaConf.to_container(OmegaConf.load(path), resolve=False)
+    except (OSError, YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
+        raise Refusal(f"Cannot read the config file {path} as UTF-8 YAML: {error}") from None
+    if not (content and isinstance(content, dict)):
+        raise Refusal(f"{path} must hold keys and values, such as `seeds: 3`.")
+    flat = {SHORT_FORMS.get(key, key): value for key, value in flatten(content).items()}
+    if isinstance(flat.get("learners"), str):
+        flat["learners"] = [flat["learners"]]
+    return flat
+
+
+def flatten(nested: Mapping[Any, Any]) -> Flat:
+    def leaves(node: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in node.items():
+            if isinstance(value, Mapping) and value:
+                yield from leaves(value, f"{prefix}{key}.")
+            else:
+                yield f"{prefix}{key}", value
+
+    return dict(leaves(nested, ""))
+
+
+def nest(flat: Flat) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for dotted, value in flat.items():
+        for key in reversed(dotted.split(".")):
+            value = {key: value}
+        nested = merge(nested, value)
+    return nested
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def interpolated(tree: Nested, names: Flat) -> Nested:
+    """With each `${...}` filled in from the tree itself, these `names` or the environment."""
+    if "${" not in repr(tree):
+        return tree
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(names | tree), resolve=True)
+    except OmegaConfBaseException as error:
+        raise Refusal(f"Cannot fill in {error.full_key}: {str(error).splitlines()[0]}") from None
+    return {key: resolved[key] for key in tree}
+
+
+def without_credentials(address: str) -> str:
+    """An address with no user, password or query, which is safe to store and show."""
+    if "://" not in address:
+        return address
+    scheme, _, rest = address.partition("://")
+    rest = rest.rpartition("@")[2] if not rest.startswith("/") else rest
+    return f"{scheme}://{rest.partition('?')[0]}"

@@ -1,0 +1,108 @@
+"""What a checked config holds. The sections that a trial stores are in storage/schema.py."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
+
+from metatrail.datasets.cache import default_cache
+from metatrail.datasets.specs import DataSpec, Kind
+from metatrail.orchestrator.config.learners import LearnerConfig
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.storage.schema import FewShotTraining, NetworkSpec, OnlineTraining
+
+MOST_TRIALS, MOST_SEEDS = 10_000, 1_000
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Search(Section):
+    method: Literal["sobol", "grid", "optuna"]
+    trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None  # None: the whole grid
+    rungs: list[Annotated[float, Field(gt=0, lt=1)]]
+    keep: Annotated[float, Field(gt=0, le=1)]
+    points: Annotated[int, Field(ge=2, le=100)]
+
+
+class Repeats(Section):
+    seeds: Annotated[int, Field(ge=1, le=MOST_SEEDS)]
+
+
+class Running(Section):
+    """Where and how a sweep runs. Nothing here changes a result."""
+
+    out: str | None = None
+    data_root: str | None = None
+    images: str | None = None
+    cache: str | None = None
+    tracking_uri: str | None = None
+    gpus_per_trial: Annotated[float, Field(ge=0, le=1)] | None = None
+    workers: Annotated[int, Field(ge=1)] | None = None
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
+    stall_seconds: PositiveFloat = 1800.0
+    wait_seconds: PositiveFloat = 900.0
+    retries: NonNegativeInt = 2
+    on_code_change: Literal["stop", "keep", "redo"] = "stop"
+
+
+class Setting(NamedTuple):
+    value: Any
+    source: str
+
+
+@dataclass(frozen=True)
+class ExperimentConfig:
+    name: str
+    kind: Kind
+    note: str
+    data: DataSpec
+    network: NetworkSpec
+    training: OnlineTraining | FewShotTraining
+    search: Search
+    seeds: int
+    learners: list[LearnerConfig]
+    recipe: str
+    settings: dict[str, Setting]  # every value, by its dotted key
+    layers: list[str]  # the sources that apply, the weakest first
+    most_tasks: int | None  # the budget's limit on a stream whose length nobody has set
+    pretraining: "ExperimentConfig | None" = None
+
+    @property
+    def description(self) -> str:
+        return f"Settings of {self.name}, the last winning: {', '.join(self.layers)}"
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    budget: str
+    overrides: list[str]  # as typed, without credentials
+    running: Running
+    sources: dict[str, str]  # of the settings in `running` that are not defaults
+    experiments: list[ExperimentConfig]
+
+    @property
+    def out(self) -> str:
+        """A folder, or an address in S3."""
+        given = self.running.out or f"runs/{self.name}"
+        # Ray deletes a job's working directory after the job.
+        start = Path.home() if "runtime_resources" in Path.cwd().parts else Path()
+        return given if "://" in given else str(start / Path(given).expanduser())
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.running.cache or default_cache()).expanduser().resolve()
+
+
+def validated(model: type[Model], values: dict[str, Any], prefix: str) -> Model:
+    try:
+        return model.model_validate(values, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = f"{prefix}{first['loc'][0]}"
+        problem = first["msg"].replace("Input should", "should")
+        raise Refusal(f"{key} {problem}, not {first['input']!r}.") from None

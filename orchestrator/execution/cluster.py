@@ -1,0 +1,81 @@
+"""Whether this command belongs to a cluster, and how to join it."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from metatrail.orchestrator.config.cluster_defaults import DEFAULTS_FILE, cluster_address
+from metatrail.orchestrator.config.overrides import without_credentials
+from metatrail.orchestrator.errors import Refusal
+
+CONNECT_SECONDS = 10
+
+
+def is_wanted() -> bool:
+    return cluster_address() is not None or is_joined()
+
+
+def is_joined() -> bool:
+    """A Python caller may have connected to Ray by itself."""
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())
+
+
+@contextmanager
+def join() -> Iterator[None]:
+    """Workers run the driver's code, whatever version is installed on them."""
+    if is_joined():
+        yield
+        return
+    from metatrail.orchestrator.execution import local
+    from metatrail.orchestrator.storage.code_hash import copy_code
+
+    os.environ.update(local.QUIET)
+    from ray.exceptions import AuthenticationError
+
+    found = reachable_address()
+    with local.scratch_folder() as scratch:
+        shipped = {"py_modules": [str(copy_code(scratch))], "excludes": ["__pycache__"]}
+        try:
+            try:
+                local.init(address=found, runtime_env=shipped)
+            except (AuthenticationError, ConnectionError, RuntimeError, ValueError) as error:
+                raise Refusal(f"Cannot join the Ray cluster at {found}: {error}") from None
+            yield
+        finally:
+            local.shutdown()
+
+
+def reachable_address() -> str:
+    """Ray itself would try a dead address for many minutes."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    given = cluster_address() or "auto"
+    if "://" in given:
+        raise Refusal(
+            f"RAY_ADDRESS={without_credentials(given)} is for submitting jobs, and the driver has "
+            "to run on a node of the cluster.\nUse `ray job submit -- metatrail run ...`, or "
+            "RAY_ADDRESS=local to run on this machine."
+        )
+    try:
+        found = str(canonicalize_bootstrap_address(given))
+        host, _, port = found.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, ValueError):
+        sign = f"RAY_ADDRESS={given}" if os.environ.get("RAY_ADDRESS") else DEFAULTS_FILE
+        raise Refusal(
+            f"{sign} ties this command to a Ray cluster, and none answers.\n"
+            "Start it with `ray up`, or set RAY_ADDRESS=local to run on this machine alone."
+        ) from None
+    return found
+
+
+def has_gpus() -> bool:
+    """Now, or among the nodes that its autoscaler may start."""
+    import ray
+    from ray._private.state import state
+
+    possible = state.get_max_resources_from_cluster_config() or {}
+    return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))

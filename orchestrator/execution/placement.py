@@ -1,0 +1,79 @@
+"""Where trials run: on this machine or a cluster, on CPUs or shares of GPUs, how many at once."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+from metatrail.orchestrator.config.schema import Running
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.execution import cluster, local
+
+SHARE_OF_A_GPU = 0.25  # small steps leave a card idle, so four trials share one
+
+
+@dataclass(frozen=True)
+class Machines:
+    share: float  # of a GPU, for each trial
+    workers: int | None  # None: as many as the cluster has or will start
+    embedded: bool
+
+    @property
+    def description(self) -> str:
+        where = f"this machine, {self.workers} at a time" if self.embedded else "the cluster"
+        each = f"{self.share:g} of a GPU" if self.share else "one CPU and no GPU"
+        return f"Trials run on {where}, each with {each}."
+
+    def at_most(self, workers: int | None) -> "Machines":
+        return replace(self, workers=min(filter(None, (self.workers, workers)), default=None))
+
+    def warm_up(self, trials: int) -> None:
+        """Idle workers load their libraries while the driver loads Tune."""
+        if self.embedded and self.workers and not self.share:
+            import ray
+
+            task = ray.remote(load_libraries)
+            for _ in range(min(self.workers, trials)):
+                task.remote()
+
+
+def load_libraries() -> None:
+    gc.disable()  # imports make many objects and no garbage
+    for module in ("trial.worker", "execution.actor"):
+        import_module(f"metatrail.orchestrator.{module}")
+    gc.freeze()
+    gc.enable()
+
+
+@contextmanager
+def machines(running: Running) -> Iterator[Machines]:
+    """Ray is up inside."""
+    if cluster.is_wanted():
+        with cluster.join():
+            share = running.gpus_per_trial
+            if share is None:
+                share = SHARE_OF_A_GPU if cluster.has_gpus() else 0.0
+            yield Machines(share, running.workers, embedded=False)
+        return
+    gpus, share = local_gpu_share(running.gpus_per_trial)
+    with local.connect(gpus=gpus):
+        import ray
+
+        cpus = int(ray.cluster_resources()["CPU"])
+        workers = min(cpus, running.workers or cpus, gpus * int(1 / share) if share else cpus)
+        yield Machines(share, workers, embedded=True)
+
+
+def local_gpu_share(wanted: float | None) -> tuple[int, float]:
+    """This machine's GPUs, and each trial's share of one."""
+    import torch
+
+    gpus = torch.cuda.device_count() if wanted != 0 else 0
+    if wanted and not gpus:
+        build = "" if torch.backends.cuda.is_built() else " (this PyTorch is a CPU build)"
+        raise Refusal(
+            f"gpus_per_trial={wanted:g}, but PyTorch finds no GPU here{build}.\n"
+            "Leave the key out to use the CPU, or submit to a cluster that has one."
+        )
+    return gpus, wanted or (SHARE_OF_A_GPU if gpus else 0.0)

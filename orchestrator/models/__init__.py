@@ -1,0 +1,1 @@
+"""Exported models, and using them on new images."""

@@ -1,0 +1,38 @@
+"""A learner's chosen model: its first final run, picked before any test score is known."""
+
+from metatrail.datasets.catalog import Data, Survey
+from metatrail.datasets.sampling.streams import stream
+from metatrail.orchestrator.errors import SweepError
+from metatrail.orchestrator.models.model import Model
+from metatrail.orchestrator.search.plan import StudyPlan
+from metatrail.orchestrator.search.trial_queue import QueuedTrial
+from metatrail.orchestrator.storage.migrations import current_state
+from metatrail.orchestrator.storage.model_folder import REPLAY
+from metatrail.orchestrator.storage.schema import ModelCard
+from metatrail.orchestrator.trial.loop import pretrained_body, restore
+
+
+def exported(plan: StudyPlan, entry: QueuedTrial, survey: Survey, data: Data) -> Model:
+    store, spec = plan.queue.store, entry.spec
+    stage = store.checkpoint(plan.stage.trial) if plan.stage and plan.stage.trial else None
+    if entry.trial is None or (checkpoint := store.checkpoint(entry.trial)) is None:
+        raise SweepError(f"The checkpoint of trial {spec.id} is damaged. Run the command again.")
+    tasks = []
+    if spec.kind == "online":
+        tasks = [each.train for each in stream(data, spec.data.spec, spec.seed, "test", "cpu")]
+    card = ModelCard(
+        trial=spec.id,
+        created_ms=entry.trial.created_ms,
+        spec=spec,
+        preprocessing=survey.preprocessing,
+        notes=survey.notes,
+        data=survey.origin,
+        replays=plan.learner.replays,
+        labels=sorted({each.name for each in data.classes}) if data.shared_labels else [],
+        adaptations={
+            r.setting: r.chosen for r in entry.progress.results if not r.variant and r.chosen
+        },
+    )
+    state = current_state(restore(checkpoint, "cpu")[0], spec.learner)
+    body = pretrained_body(stage, "cpu")
+    return Model(card, state, tasks, body, entry.source, store.folder / REPLAY).packed()

@@ -1,0 +1,295 @@
+"""An exported model: adapt it to new classes, teach it another task, save it. Needs no Ray."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from metatrail.algorithms.core import (
+    Batch,
+    HasBuffer,
+    Key,
+    Predictor,
+    State,
+    Task,
+    Weights,
+    to_inputs,
+)
+from metatrail.algorithms.cosine import nearest_mean
+from metatrail.algorithms.episodic.running_statistics import body_for, has_one_body
+from metatrail.algorithms.networks import Network
+from metatrail.algorithms.online.uneven_support import SupportSetup
+from metatrail.algorithms.options import marked
+from metatrail.datasets.cache import default_cache
+from metatrail.datasets.files.archives import read_bytes
+from metatrail.datasets.files.duplicates import refuse_two_labels
+from metatrail.datasets.files.images import list_images
+from metatrail.datasets.sharding.decoding import read_inputs
+from metatrail.datasets.sources.own.folder import labelled
+from metatrail.datasets.specs import DataError
+from metatrail.datasets.types import Picture
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.models import replay_images
+from metatrail.orchestrator.models.replay_images import Withheld
+from metatrail.orchestrator.storage.checkpoint import pack, unpack
+from metatrail.orchestrator.storage.migrations import current_state
+from metatrail.orchestrator.storage.model_folder import REPLAY, write_model
+from metatrail.orchestrator.storage.schema import FORMAT, ModelCard, Options
+from metatrail.orchestrator.trial.build import build_learner, build_network
+
+PathLike = str | os.PathLike[str]
+Support = PathLike | Mapping[str, Sequence[PathLike]]
+"""Labelled images in any form that `images=` takes, or image files by label."""
+
+BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
+MOST_SUPPORT_VALUES = 25_000_000  # in one few-shot batch: about 1,200 images of 84 pixels
+MOST_MAP_VALUES = 2**24  # the first layer's output for 512 images of 32 pixels
+IMAGES_AT_ONCE = 64
+
+
+class Prediction(NamedTuple):
+    path: str
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model that has been adapted to some classes."""
+
+    labels: list[str]
+    predictor: Predictor
+    preprocessing: dict[str, Any]
+
+    def logits(self, paths: Sequence[PathLike]) -> Tensor:
+        """`[images, labels]`. Each row depends on its own image and the support images alone."""
+        files, found = [Path(path) for path in paths], []
+        for start in range(0, len(files), IMAGES_AT_ONCE):
+            stored = read_inputs(files[start : start + IMAGES_AT_ONCE], self.preprocessing)
+            found.append(self.predictor(to_inputs(torch.from_numpy(stored))[None])[0])
+        logits = torch.cat(found)
+        if not logits.isfinite().all():
+            raise Refusal(
+                "The model diverged on these support images. Try another learner's model."
+            )
+        return logits
+
+    def predict(self, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
+        """Label image files, and the images in and below any folders."""
+        files = list(image_files([paths] if isinstance(paths, str | os.PathLike) else paths))
+        if not files:
+            return []
+        chances, chosen = self.logits(files).softmax(-1).max(-1)
+        labels = (self.labels[index] for index in chosen.tolist())
+        return list(map(Prediction, map(str, files), labels, chances.tolist()))
+
+
+@dataclass(frozen=True)
+class Model:
+    card: ModelCard
+    state: State
+    tasks: list[Task]  # the stream so far, for an online learner
+    pretrained: Weights | None = None
+    source: str | None = None  # of a user's own learner
+    replay_folder: Path | None = None  # where its owner keeps the tasks' images
+
+    @property
+    def network(self) -> Network:
+        # A prediction is never transductive: it must not depend on the other files named.
+        network = build_network(self.card.spec, "cpu", self.pretrained)
+        return replace(network, transductive=False, most_values=MOST_MAP_VALUES)
+
+    def learner(self, **changes: Any) -> Any:
+        built = build_learner(self.card.spec, self.network, self.source)
+        return replace(built, **changes)
+
+    def adapt(self, support: Support) -> Classifier:
+        """Fit any number of classes from a few images of each. The model itself is unchanged."""
+        labels, task = self.read(support)
+        if self.card.spec.kind == "few_shot":
+            room = max(MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways), 1)
+            fits = [self.fit(task.take(batch)) for batch in task.even_batches(room)]
+            return Classifier(
+                labels, lambda x: torch.stack([f(x) for f in fits]).mean(0), self.card.preprocessing
+            )
+        rows = list(range(task.ways))
+        if set(map(str, labels)) <= set(self.card.labels):  # the shared head already knows them
+            rows = [self.card.labels.index(str(label)) for label in labels]
+            task = replace(task, labels=np.array(rows)[task.labels], ways=len(self.card.labels))
+        learner, key = self.learner(), Key(("adapt",))
+        learner = replace(learner, **dict.fromkeys(marked(type(learner), "replay"), 0))
+        if hasattr(learner, "setup"):
+            learner = replace(learner, setup=SupportSetup(**vars(learner.setup)))
+        state, _ = learner.learn(self.state, [*self.tasks, task], key)
+        predict = learner.adapt(state, task, key)
+        return Classifier(labels, lambda x: predict(x)[..., rows], self.card.preprocessing)
+
+    def fit(self, support: Batch) -> Predictor:
+        """A few-shot model's predictor for tensors; the way to use a regression model."""
+        if self.is_too_wide(support.outputs):
+            body = body_for(self.state, len(support.inputs))
+            embed = self.network.embedder(body, support.inputs)
+            classify = nearest_mean(embed(support.inputs), support.targets)
+            return lambda inputs: classify(embed(inputs))
+        examples = support.inputs.shape[1]
+        shots = examples if self.card.spec.data.regression else examples / support.outputs
+        learner = self.learner(**self.adaptation(support.outputs, shots))
+        predictor: Predictor = learner.adapt(self.state, support, Key(("adapt",)))
+        return predictor
+
+    def is_too_wide(self, ways: int) -> bool:
+        """Gradient steps that suit 10 classes wreck the network on 100. Its features still work."""
+        spec = self.card.spec
+        if spec.data.regression or not (spec.learner.test_grid and has_one_body(self.state)):
+            return False
+        return ways > 2 * max(spec.data.spec.test_ways or [spec.data.outputs])
+
+    def adaptation(self, ways: int, shots: float) -> Options:
+        """The test steps that were chosen for the most similar shape."""
+
+        def distance(shape: str) -> float:
+            known_ways, known_shots = map(int, shape.removesuffix("s").split("w"))
+            return abs(math.log(known_ways / ways)) + abs(math.log(known_shots / shots))
+
+        known = self.card.adaptations
+        return known[min(known, key=distance)] if known else {}
+
+    def learn(self, support: Support) -> "Model":
+        """An online model that has learned one more task."""
+        if self.card.spec.kind != "online":
+            raise Refusal(f"{self.card.spec.learner.name} is a few-shot learner: use adapt.")
+        if any(isinstance(task, Withheld) for task in self.tasks):
+            raise replay_images.images_missing()
+        labels, task = self.read(support)
+        if self.card.labels and list(map(str, labels)) != self.card.labels:
+            raise Refusal(
+                f"All tasks of this model share the labels {', '.join(self.card.labels)}, so "
+                "another task needs exactly those. For other labels, use adapt."
+            )
+        if task.ways > self.card.spec.data.outputs:
+            raise Refusal(
+                f"This model learns tasks of up to {self.card.spec.data.outputs} classes, and "
+                f"this one has {task.ways}. Split it, or use adapt."
+            )
+        key = Key((self.card.spec.seed, len(self.tasks), "learn"))
+        state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
+        return replace(self, state=state, tasks=[*self.tasks, task]).packed()
+
+    def packed(self) -> "Model":
+        """With tasks that own their images, and only those that the learner may replay."""
+        learner = self.learner()
+        replayed = set(range(len(self.tasks)) if self.card.replays else ())
+        if isinstance(learner, HasBuffer):
+            replayed &= set(learner.buffered(self.state))
+        return replace(self, tasks=[packed(t, n in replayed) for n, t in enumerate(self.tasks)])
+
+    def read(self, support: Support) -> tuple[list[str], Task]:
+        if self.card.spec.data.regression:
+            raise Refusal("This is a regression model, so it cannot label images. Use Model.fit.")
+        if isinstance(support, Mapping):
+            by_label = {label: [Picture(str(p)) for p in paths] for label, paths in support.items()}
+        else:
+            by_label = labelled(Path(support), default_cache())
+        if empty := [str(label) for label, pictures in by_label.items() if not pictures]:
+            raise DataError(f"No images for {', '.join(empty)}. Add some, or remove these classes.")
+        if len(by_label) < 2:
+            raise DataError(f"The support needs 2 or more classes, and it has {len(by_label)}.")
+        labels = sorted(by_label, key=str)
+        pictures = [picture for label in labels for picture in by_label[label]]
+        rows = read_inputs(pictures, self.card.preprocessing)
+        numbers = np.repeat(np.arange(len(labels)), [len(by_label[label]) for label in labels])
+        contents = (hashlib.sha256(read_bytes(picture)).digest() for picture in pictures)
+        refuse_two_labels(zip(contents, (labels[n] for n in numbers), pictures, strict=True))
+        return labels, Task(torch.from_numpy(rows), np.arange(len(rows)), numbers, len(labels))
+
+    def save(self, folder: PathLike, with_images: bool = False) -> None:
+        """Without images a model can be shared, and only its sweep's owner can teach it more."""
+        self.write(Path(folder).expanduser(), with_images, exported=False)
+
+    def write(self, folder: Path, with_images: bool, exported: bool) -> None:
+        state, tasks, names, place = self.state, self.tasks, list(self.card.replay), None
+        if any(isinstance(task, Withheld) for task in tasks):
+            if with_images:
+                raise replay_images.images_missing()
+            place = self.card.replay_folder
+        elif with_images or not any(map(len, tasks)):
+            names = []
+        else:
+            private = self.replay_folder or default_cache() / REPLAY
+            names = [replay_images.put(task, private) if len(task) else "" for task in tasks]
+            tasks, place = [packed(task, with_images=False) for task in tasks], str(private)
+        if not with_images and isinstance(learner := self.learner(), HasBuffer):
+            state = learner.for_sharing(state)
+        stored = list(map(replay_images.as_state, tasks))
+        content = pack({"state": state, "tasks": stored, "pretrained": self.pretrained})
+        changes = {"format": FORMAT, "exported": exported, "replay": names}
+        card = self.card.model_copy(update=changes | {"replay_folder": place or ""})
+        write_model(folder, card, content, self.source)
+
+
+def load(folder: PathLike, trust_code: bool = False) -> Model:
+    """Open a model. One made by a user's own learner carries code, which runs only if trusted."""
+    path = Path(folder).expanduser()
+    try:
+        stored = json.loads((path / "model.json").read_bytes())
+        if stored["format"] > FORMAT:
+            raise Refusal(f"{path} is in format {stored['format']}. Upgrade Metatrail to open it.")
+        card, content = ModelCard.model_validate(stored), (path / "model.safetensors").read_bytes()
+    except OSError:
+        inside = ", ".join(str(each.parent) for each in sorted(path.glob("models/*/model.json")))
+        hint = f"Choose one of {inside}." if inside else "Models lie in OUT/models/LEARNER."
+        raise Refusal(f"{path} holds no model.json and model.safetensors. {hint}") from None
+    except (ValueError, KeyError, TypeError):
+        raise Refusal(
+            f"{path / 'model.json'} is damaged. Run its sweep again to restore it."
+        ) from None
+    if hashlib.sha256(content).hexdigest() != card.sha256:
+        raise Refusal(
+            f"{path / 'model.safetensors'} is damaged. Run its sweep again to restore it."
+        )
+    source, target = None, card.spec.learner.target
+    if not re.fullmatch(r"metatrail\.algorithms\.(online|episodic)\.\w+\.[A-Z]\w*", target):
+        if not trust_code:
+            raise Refusal(
+                f"This model runs the code in {path / 'learner.py'}. If you trust it, add "
+                "--trust-code (trust_code=True in Python)."
+            )
+        source = (path / "learner.py").read_text("utf-8")
+    parts = unpack(content, "cpu")
+    tasks, place = list(map(replay_images.from_state, parts["tasks"])), None
+    if card.replay:
+        near = [each / REPLAY for each in path.resolve().parents]  # its sweep may have moved
+        names = list(filter(None, card.replay))
+        place, found = replay_images.find(names, [*near, Path(card.replay_folder)]) or (None, {})
+        for n, name in enumerate(card.replay):
+            if name:
+                tasks[n] = found.get(name) or Withheld(**vars(tasks[n]))
+    state = current_state(parts["state"], card.spec.learner)
+    return Model(card, state, tasks, parts["pretrained"], source, place)
+
+
+def packed(task: Task, with_images: bool) -> Task:
+    """A task that owns its images, rather than pointing into a data set."""
+    kept = task.first(BUFFERED_IMAGES if with_images else 0)
+    return Task(task.pool[kept.rows], np.arange(len(kept)), kept.labels, task.ways)
+
+
+def image_files(paths: Iterable[PathLike]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if path.is_dir():
+            if not (inside := list_images(path)):
+                raise DataError(f"{path} holds no images.")
+            yield from inside
+        elif path.is_file():
+            yield path
+        else:
+            raise DataError(f"{path} does not exist.")

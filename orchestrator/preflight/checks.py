@@ -1,0 +1,130 @@
+"""Everything that can be refused before any training: data, learners, devices and stored code."""
+
+from pathlib import Path
+
+from metatrail.datasets import catalog
+from metatrail.datasets.cache import is_writable
+from metatrail.datasets.catalog import Survey
+from metatrail.datasets.files.archives import is_our_own
+from metatrail.orchestrator.config.schema import Config, ExperimentConfig
+from metatrail.orchestrator.config.tracking_uri import check_uri
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.execution import cluster
+from metatrail.orchestrator.execution.placement import local_gpu_share
+from metatrail.orchestrator.search.plan import first_spec
+from metatrail.orchestrator.storage.code_hash import trial_code
+from metatrail.orchestrator.storage.schema import Trial
+from metatrail.orchestrator.storage.store import Store
+
+WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
+
+
+def check_folder(store: Store) -> None:
+    if store.has_sweep():
+        store.sweep()  # refuses a newer format before anything is touched
+    elif not store.trial_ids():
+        for name in WRITTEN_OVER:
+            if (store.folder / name).exists():
+                raise Refusal(
+                    f"{store.place} is no sweep, and its {name} would be written over. "
+                    "Choose another out=."
+                )
+
+
+def check_places(config: Config, store: Store) -> None:
+    check_folder(store)
+    if not (store.bucket or is_writable(store.folder)):
+        raise Refusal(f"Cannot write to {store.folder}. Choose another out=.")
+    check_uri(config.running.tracking_uri)
+    # Listings pass over a sweep's folder, so it must not be one that holds the user's images.
+    images, out = config.running.images, store.folder
+    root = Path(images).expanduser().resolve() if images else None
+    if root and out.is_relative_to(root) and out.is_dir():
+        foreign = any(out.iterdir()) and not is_our_own(out)
+        if out == root or foreign:
+            raise Refusal(
+                f"out={store.place} is a part of images={images}. Choose a new folder, such as "
+                f"out={root / 'runs' / config.name}."
+            )
+
+
+def check_machine(config: Config, surveys: dict[str, Survey]) -> None:
+    check_learners(config, surveys)
+    if not cluster.is_wanted():  # a cluster's GPUs may not have been started yet
+        local_gpu_share(config.running.gpus_per_trial)
+
+
+def with_stages(config: Config) -> list[ExperimentConfig]:
+    stages = [each.pretraining for each in config.experiments if each.pretraining]
+    return [*stages, *config.experiments]
+
+
+def survey_data(config: Config) -> dict[str, Survey]:
+    data_root, images = (
+        Path(path).expanduser().resolve() if path else None
+        for path in (config.running.data_root, config.running.images)
+    )
+    surveys = {}
+    for each in with_stages(config):
+        found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+        found = found.shortened(each.most_tasks) if each.most_tasks else found
+        side = min(found.input_shape[:-1], default=None)
+        allowed = side and side.bit_length() - 1 + each.network.unpooled
+        if allowed is not None and each.network.depth > allowed:
+            raise Refusal(
+                f"Pooling halves the image, and {side} pixels allow {allowed} blocks, not "
+                f"network.depth={each.network.depth}. Lower it, or raise data.size."
+            )
+        if each.network.depth == 0 and side is not None:
+            raise Refusal("A network on images needs network.depth=1 or more.")
+        surveys[each.name] = found
+    return surveys
+
+
+def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
+    """Build each learner, which may refuse a combination of its options."""
+    from metatrail.orchestrator.trial.build import build_learner, build_network
+
+    for experiment in config.experiments:
+        for learner in experiment.learners:
+            spec, name = (
+                first_spec(experiment, learner, surveys[experiment.name]),
+                learner.spec.name,
+            )
+            try:
+                build_learner(spec, build_network(spec, "cpu"), learner.source)
+            except (TypeError, ValueError) as error:
+                raise Refusal(f"Cannot build {name} for {experiment.name}: {error}") from None
+            wider = set(spec.data.spec.test_ways or ()) - {spec.data.outputs}
+            if spec.learner.options.get("head") == "trained" and wider:
+                raise Refusal(
+                    f"learner.{name}.head=trained fits only {spec.data.outputs} ways. "
+                    f"Set data.test_ways=[{spec.data.outputs}]."
+                )
+
+
+def settle_code_changes(config: Config, store: Store) -> list[Trial]:
+    """Stop, unless told what to do with trials whose code has changed. Lists those to redo."""
+    learners = {
+        (experiment.name, learner.spec.name): trial_code(learner.spec.target, learner.source)
+        for experiment in with_stages(config)
+        for learner in experiment.learners
+    }
+    stale: list[tuple[Trial, str]] = []
+    for trial in filter(None, map(store.trial, store.trial_ids())):
+        code = learners.get((trial.spec.experiment, trial.spec.learner.name))
+        if code and code not in (trial.code, *trial.kept_under):
+            stale.append((trial, code))
+    choice = config.running.on_code_change
+    if stale and choice == "stop":
+        names = ", ".join(sorted({trial.spec.learner.name for trial, _ in stale}))
+        raise Refusal(
+            f"The code has changed since {len(stale)} stored trials ran ({names}). Add one of:\n"
+            "  on_code_change=keep   go on from them; the report will say so\n"
+            "  on_code_change=redo   run them again; the old ones move to OUT/replaced"
+        )
+    for trial, code in stale:
+        if choice == "keep":
+            trial.kept_under.append(code)
+            store.save_trial(trial)
+    return [trial for trial, _ in stale] if choice == "redo" else []

@@ -1,0 +1,272 @@
+"""The statistics of a stored sweep: means, intervals, ranks and paired differences."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from metatrail.orchestrator.storage.schema import Experiment, Study, Trial
+from metatrail.orchestrator.storage.store import Store
+
+OVERALL = "overall"
+NORMAL_95 = 1.96
+EDGE = 0.05  # the share of a range, at either end, that counts as its edge
+
+
+class BySeed(dict[int, list[float]]):
+    """For each seed, one value for each task or episode."""
+
+    influence: dict[int, float] | None = None
+    """How far each test image moves the mean, where all seeds are scored on the same ones."""
+
+
+class Measure(NamedTuple):
+    variant: str
+    setting: str
+    metric: str
+
+
+class Estimate(NamedTuple):
+    mean: float
+    ci95: float | None  # half the width of the interval; None for a single value
+    n: int
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def interval(values: Sequence[float]) -> Estimate:
+    count = len(values)
+    if count < 2:
+        return Estimate(mean(values), None, count)
+    from scipy.special import stdtrit  # slow to import, and a sweep of one seed may not need it
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.std(values, ddof=1) / np.sqrt(count)
+    return Estimate(mean(values), float(stdtrit(count - 1, 0.975) * error), count)
+
+
+def over_seeds(values: BySeed) -> Estimate:
+    """Seeds that share their test images share that sample's error, so it is added."""
+    found = interval([mean(of_seed) for of_seed in values.values()])
+    if found.ci95 is None or values.influence is None:
+        return found
+    sampling = NORMAL_95 * math.hypot(*values.influence.values())
+    return found._replace(ci95=math.hypot(found.ci95, sampling))
+
+
+def influence(finals: Sequence[Trial], measure: Measure) -> dict[int, float] | None:
+    """Of each test image on a stream's accuracy. None unless every run has kept its answers."""
+    found: dict[int, float] = defaultdict(float)
+    for trial in finals:
+        progress = trial.progress
+        answers = [
+            r.correct for r in progress.results if r.variant == measure.variant and r.correct
+        ]
+        if not answers or len(answers[0]) != progress.step:
+            return None
+        tasks = zip(progress.task_domains, progress.test_rows, answers[0], strict=True)
+        own = [
+            (rows, marks) for domain, rows, marks in tasks if measure.setting in (OVERALL, domain)
+        ]
+        for rows, marks in own:
+            share, weight = marks.count("1") / len(rows), 100 / (len(finals) * len(own) * len(rows))
+            for row, mark in zip(rows, marks, strict=True):
+                found[row] += (int(mark) - share) * weight
+    return dict(found)
+
+
+def paired(ours: BySeed, theirs: BySeed) -> BySeed:
+    """Differences on the same tasks of the same seeds."""
+    gaps = BySeed(
+        (seed, [a - b for a, b in zip(values, theirs[seed], strict=True)])
+        for seed, values in ours.items()
+        if len(theirs.get(seed, ())) == len(values)
+    )
+    if ours.influence and theirs.influence:
+        gaps.influence = {
+            row: x - theirs.influence.get(row, 0) for row, x in ours.influence.items()
+        }
+    return gaps
+
+
+def _stacked(learners: Sequence[BySeed]) -> dict[int, np.ndarray]:
+    """For each seed that all learners share, values by learner and task."""
+    seeds = [seed for seed in learners[0] if all(seed in other for other in learners)]
+    return {seed: np.array([values[seed] for values in learners]) for seed in seeds}
+
+
+def ranks(learners: Sequence[BySeed]) -> list[BySeed]:
+    """Each learner's rank on each task: 1 for the highest value, with ties averaged."""
+    found: list[BySeed] = [BySeed() for _ in learners]
+    for seed, values in _stacked(learners).items():
+        for of_learner, own in zip(found, values, strict=True):
+            of_learner[seed] = ((values > own).sum(0) + ((values == own).sum(0) + 1) / 2).tolist()
+    return found
+
+
+def rand_index(pathways: Sequence[Sequence[int]], domains: Sequence[str]) -> float:
+    """The adjusted Rand index of two ways to group the same tasks."""
+    from sklearn.metrics import adjusted_rand_score  # slow to import, and seldom needed
+
+    return float(adjusted_rand_score(domains, [str(pathway) for pathway in pathways]))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A study with its final trials, of which it has none until every one is done."""
+
+    study: Study
+    finals: list[Trial]
+
+    @classmethod
+    def read(cls, store: Store, study: Study) -> "Outcome":
+        trials = [store.trial(trial_id) for trial_id in study.finals]
+        done = [trial for trial in trials if trial and trial.status == "done"]
+        return cls(study, done if len(done) == len(trials) else [])
+
+    @property
+    def learner(self) -> str:
+        return self.study.learner
+
+    @cached_property
+    def values(self) -> dict[Measure, BySeed]:
+        found: dict[Measure, BySeed] = {}
+        for trial in self.finals:
+            for result in trial.progress.results:
+                if result.values:
+                    measure = Measure(result.variant, result.setting, result.metric)
+                    found.setdefault(measure, BySeed())[trial.spec.seed] = result.values
+        for measure, values in found.items():
+            if measure.metric == "accuracy":
+                values.influence = influence(self.finals, measure)
+        return {measure: found[measure] for measure in sorted(found, key=_reading_order)}
+
+    @property
+    def gradients(self) -> int:
+        return round(mean([trial.progress.gradients for trial in self.finals]))
+
+    @property
+    def seconds(self) -> float:
+        return mean([trial.progress.seconds for trial in self.finals])
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One experiment, with the outcome of each of its learners."""
+
+    experiment: Experiment
+    outcomes: list[Outcome]
+
+    @cached_property
+    def finished(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.values]
+
+    @cached_property
+    def measures(self) -> list[Measure]:
+        found = {measure for outcome in self.finished for measure in outcome.values}
+        return sorted(found, key=_reading_order)
+
+    @property
+    def metric(self) -> str:
+        """The one that learners are compared by."""
+        return "mse" if any(measure.metric == "mse" for measure in self.measures) else "accuracy"
+
+    @cached_property
+    def settings(self) -> list[str]:
+        return unique(m.setting for m in self.measures if not m.variant)
+
+    @cached_property
+    def seeds(self) -> int:
+        return max((len(outcome.finals) for outcome in self.finished), default=0)
+
+    @property
+    def intervals(self) -> str:
+        """What `estimate` does, in words."""
+        if self.seeds > 1:
+            main = (o.values.get(Measure("", OVERALL, "accuracy"), BySeed()) for o in self.finished)
+            images = (
+                ", and for accuracy also over test images" if all(v.influence for v in main) else ""
+            )
+            return f"± is a 95% interval over {self.seeds} seeds{images}."
+        unit = "tasks" if self.experiment.kind == "online" else "episodes"
+        return f"One seed: ± is a 95% interval over {unit}, blind to how seeds differ."
+
+    def estimate(self, values: BySeed | None) -> Estimate | None:
+        if not values:
+            return None
+        return over_seeds(values) if self.seeds > 1 else interval(next(iter(values.values())))
+
+    def best(self, setting: str) -> Outcome | None:
+        measure = Measure("", setting, self.metric)
+        sign = -1 if self.metric == "mse" else 1
+        scores = [
+            (sign * over_seeds(outcome.values[measure]).mean, outcome)
+            for outcome in self.finished
+            if measure in outcome.values
+        ]
+        finite = [pair for pair in scores if np.isfinite(pair[0])]
+        return max(finite, key=lambda pair: pair[0])[1] if finite else None
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What must stand beside every number."""
+        notes = list(self.experiment.notes)
+        kept = [o.learner for o in self.finished if any(trial.kept_under for trial in o.finals)]
+        if kept:
+            notes.append(f"Trials of {', '.join(kept)} were kept although the code had changed.")
+        transductive = any(t.spec.network.transductive for o in self.finished for t in o.finals)
+        if transductive and not any("transductive" in note.lower() for note in notes):
+            notes.append("Transductive batch norm is on: test images influence each other.")
+        return notes
+
+    @property
+    def problems(self) -> list[str]:
+        return [
+            f"{outcome.learner} has no result: {outcome.study.problem or 'it has not finished.'}"
+            for outcome in self.outcomes
+            if not outcome.finals
+        ]
+
+
+def comparisons(store: Store) -> list[Comparison]:
+    return [
+        Comparison(experiment, [Outcome.read(store, study) for study in experiment.studies])
+        for experiment in store.sweep().experiments
+    ]
+
+
+def edges(study: Study, winner: Trial) -> dict[str, str]:
+    """The searched options whose winning value lies at the `low` or `high` end of its range."""
+    found = {}
+    for name, searched in study.space.items():
+        value, low, high = winner.spec.learner.options.get(name), searched.low, searched.high
+        margin = EDGE
+        if searched.values:  # of two values, or of words, either would be an edge
+            numbers = [float(v) for v in searched.values if not isinstance(v, str | bool)]
+            low, high, margin = (min(numbers), max(numbers), 0) if numbers[2:] else (None, None, 0)
+        if low is None or high is None or low >= high or not isinstance(value, int | float):
+            continue
+        ends = np.array([low, high, min(max(value, low), high)])
+        start, end, at = np.log(ends) if searched.log and low > 0 else ends
+        share = (at - start) / (end - start)
+        if not margin < share < 1 - margin:
+            found[name] = "low" if share < 0.5 else "high"
+    return found
+
+
+def unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _reading_order(measure: Measure) -> tuple[object, ...]:
+    """The main result first; then domains by name, or shapes by shots and then ways."""
+    ways, _, shots = measure.setting.removesuffix("s").partition("w")
+    shape = (int(shots), int(ways)) if ways.isdecimal() and shots.isdecimal() else (0, 0)
+    metric = (measure.metric not in {"accuracy", "mse"}, measure.metric)
+    return measure.variant, metric, measure.setting != OVERALL, shape, measure.setting

@@ -1,0 +1,102 @@
+"""The final results: `summary.csv`, and the table with which a sweep ends."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, JustifyMethod
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from metatrail.orchestrator.report.analysis import comparisons, over_seeds
+from metatrail.orchestrator.report.side_by_side import side_by_side
+from metatrail.orchestrator.report.table_formats import Table, csv_bytes, printable
+from metatrail.orchestrator.report.tables import main_results
+from metatrail.orchestrator.storage.store import Store
+
+LONGEST_HEADING = 20  # a longer one wraps
+COLUMN_GAP = 2
+
+
+class Row(NamedTuple):
+    experiment: str
+    budget: str
+    learner: str
+    variant: str
+    setting: str
+    metric: str
+    mean: float  # over seeds, of each seed's mean
+    ci95: float | None  # over seeds; None for one
+    n: int  # seeds
+
+
+def summary_rows(store: Store) -> list[Row]:
+    """Of the learners whose final runs are all done."""
+    budget = store.sweep().budget
+    return [
+        Row(comparison.experiment.name, budget, outcome.learner, *measure, *over_seeds(values))
+        for comparison in comparisons(store)
+        for outcome in comparison.finished
+        for measure, values in outcome.values.items()
+    ]
+
+
+def write_summary(store: Store) -> None:
+    store.write("summary.csv", csv_bytes([Row._fields, *summary_rows(store)]))
+
+
+def print_results(store: Store, console: Console, others: Sequence[Store] = ()) -> None:
+    def say(text: str, style: str) -> None:
+        console.print(Text(printable(text), style))
+
+    def show(table: Table, labels: int, costs: int) -> None:
+        for columns in fitting_columns(table, console.width, labels, costs):
+            console.print(for_terminal(table, columns))
+        say(table.caption, "dim")
+
+    for comparison in comparisons(store):
+        console.print()
+        if comparison.finished:
+            table = main_results(comparison)
+            say(f"{comparison.experiment.name}: {table.title}", "bold")
+            show(table, labels=1, costs=len(table.header) - len(comparison.settings) - 1)
+        else:
+            say(f"{comparison.experiment.name}: no results yet", "bold")
+        for note in comparison.notes:
+            say(f"Note: {note}", "yellow")
+        for problem in comparison.problems:
+            say(problem, "red")
+    for table in side_by_side([store, *others]) if others else []:
+        console.print()
+        say(table.title, "bold")
+        show(table, labels=2, costs=0)
+
+
+def fitting_columns(table: Table, width: int, labels: int, costs: int) -> Iterator[list[int]]:
+    """Groups of columns that fit the terminal side by side. The first has the cost."""
+    widths = [
+        max(min(cell_len(heading), LONGEST_HEADING), *map(cell_len, cells)) + COLUMN_GAP
+        for heading, *cells in zip(table.header, *table.texts, strict=True)
+    ]
+    group, cost = [*range(labels)], [*range(len(widths) - costs, len(widths))]
+    for column in range(labels, len(widths) - costs):
+        if group[labels:] and sum(widths[n] for n in [*group, column, *cost]) > width + COLUMN_GAP:
+            yield [*group, *cost]
+            group, cost = [*range(labels)], []
+        group.append(column)
+    yield [*group, *cost]
+
+
+def for_terminal(table: Table, columns: list[int]) -> RichTable:
+    sides: list[JustifyMethod] = ["right" if number else "left" for number in table.numeric]
+    headings = [
+        Column(Text(printable(table.header[n])), justify=sides[n], overflow="fold") for n in columns
+    ]
+    printed = RichTable(
+        *headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for r, row in enumerate(table.texts):
+        printed.add_row(*(Text(row[n], "bold" if (r, n) in table.bold else "") for n in columns))
+    return printed

@@ -1,0 +1,1 @@
+"""What a sweep keeps on disk or in S3."""

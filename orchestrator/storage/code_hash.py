@@ -1,0 +1,52 @@
+"""The code behind a result: its hash, and the copy that workers run. Versions are never mixed."""
+
+import hashlib
+import shutil
+import site
+import sys
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from metatrail.datasets.source_hash import PACKAGES, Source, digest, source_hash
+
+WORKER = (
+    "metatrail.orchestrator.trial.worker"  # through its imports: the trial loop and the decoding
+)
+
+
+@cache
+def code_hash(target: str, source: str | None = None) -> str:
+    """Of all that a worker runs of Metatrail for this learner, and of a user's learner file."""
+    own, imported = digest(source) if source else ("", [target.rpartition(".")[0]])
+    return hashlib.sha256((own + source_hash([WORKER, *imported])).encode()).hexdigest()[:12]
+
+
+def trial_code(target: str, source: str | None = None) -> str:
+    """`code_hash`, then that of any modules of the user's own which the learner file imports."""
+    helpers = source_hash(digest(source)[1], helper_source) if source else ""
+    return code_hash(target, source) + helpers
+
+
+def helper_source(module: str) -> Source | None:
+    """A loaded module that is neither Metatrail nor a library, such as an editable install."""
+    loaded = sys.modules.get(module)
+    path = Path(getattr(loaded, "__file__", None) or "")
+    top = module.partition(".")[0]
+    if path.suffix != ".py" or top == "metatrail" or top in sys.stdlib_module_names:
+        return None
+    if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
+        return None
+    return path.read_text("utf-8-sig"), getattr(loaded, "__package__", "")
+
+
+def copy_code(folder: Path) -> Path:
+    """This Metatrail as one package inside `folder`, without any data that lies among its files."""
+    for package in PACKAGES:
+        source = Path(str(files(f"metatrail.{package}")))
+        for path in source.rglob("*"):
+            if path.suffix in {".py", ".pyc", ".yaml", ".jinja"}:
+                target = folder / "metatrail" / package / path.relative_to(source)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, target)
+    return folder / "metatrail"

@@ -1,0 +1,13 @@
+"""Learners' states as earlier formats stored them, in the form that they have now."""
+
+from typing import Any
+
+from metatrail.orchestrator.storage.schema import LearnerSpec
+
+
+def current_state(state: Any, learner: LearnerSpec) -> Any:
+    if learner.target.endswith("online.osml_plus.OSMLPlus") and "places" in state:  # format 1
+        kept = zip(state["places"], state["signatures"], state["classes"], strict=True)
+        buffer = [dict(zip(("place", "signature", "classes"), x, strict=True)) for x in kept]
+        return {"bodies": state["bodies"], "groups": state["groups"], "buffer": buffer}
+    return state

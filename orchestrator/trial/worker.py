@@ -1,0 +1,29 @@
+"""Runs inside a Ray worker: one job's trial loop, with failures turned into updates."""
+
+import socket
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from metatrail.algorithms.engine.allocator import keep_freed_memory
+from metatrail.datasets.catalog import Data
+from metatrail.orchestrator.storage.code_hash import code_hash
+from metatrail.orchestrator.trial.loop import run_trial
+from metatrail.orchestrator.trial.messages import Job, Update
+
+
+def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
+    torch.set_num_threads(1)  # more threads would sum in another order, and change results
+    keep_freed_memory()
+    node = socket.gethostname()
+    try:
+        if not job.code.startswith(found := code_hash(job.spec.learner.target, job.source)):
+            raise RuntimeError(f"{node} has the code {found}, and the driver {job.code}")
+        device = torch.cuda.get_device_name() if use_gpu else "cpu"
+        for update in run_trial(job, data, "cuda" if use_gpu else "cpu"):
+            yield replace(update, node=node, device=device)
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}", node=node)

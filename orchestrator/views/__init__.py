@@ -1,1 +1,0 @@
-"""What is derived from the store and can be rebuilt from it: tables, the report, MLflow."""
