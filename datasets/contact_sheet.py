@@ -23,6 +23,7 @@ Sample = tuple[str, list[ImageClass[int]]]
 def write_contact_sheet(survey: Survey, path: Path) -> None:
     """A band for each task and a column for each class. Only the images shown are decoded."""
     figure = _regression_sheet(survey) if survey.regression else _image_sheet(survey)
+    figure.suptitle(survey.origin, size=9, parse_math=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

@@ -7,7 +7,7 @@ from metatrail.orchestrator.report.analysis import comparisons
 from metatrail.orchestrator.report.page import report_files
 from metatrail.orchestrator.report.summary import write_summary
 from metatrail.orchestrator.storage.model_folder import is_export_of, read_card
-from metatrail.orchestrator.storage.schema import Sweep
+from metatrail.orchestrator.storage.schema import Sweep, Trial
 from metatrail.orchestrator.storage.store import Store
 
 FOLDER = "earlier"
@@ -16,19 +16,18 @@ FOLDER = "earlier"
 class Handover:
     """The change from the sweep that a folder shows to a new one. Make it holding the lock."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, redone: list[Trial]) -> None:
+        self.store, self.redone = store, {trial.id: trial for trial in redone}
         self.old = store.sweep() if store.has_sweep() else None
         found = comparisons(store) if self.old else []
         self.results = [outcome for each in found for outcome in each.outcomes if outcome.finals]
         # Named by its results, so that going back and forth between two sweeps makes two copies.
         runs = [(trial.id, trial.created_ms) for each in self.results for trial in each.finals]
         self.archive = f"{FOLDER}/{self.old and self.old.name}-{_short(repr(runs).encode())}"
-        self.archived = False
 
     def displaces_results(self, new: Sweep) -> bool:
-        kept = [study.finals for study in new.studies]
-        return self.archived or any(each.study.finals not in kept for each in self.results)
+        kept = [study.finals for study in new.studies if not self.redone.keys() & study.finals]
+        return any(each.study.finals not in kept for each in self.results)
 
     def notice(self, new: Sweep) -> list[str]:
         lines, place = [], self.store.place
@@ -37,7 +36,7 @@ class Handover:
             data = ", ".join(each.data or each.name for each in self.old.experiments)
             lines.append(
                 f"{place} shows other results ({learners} on {data}). They are set aside in "
-                f"{place}/{self.archive}, and their own command brings them back."
+                f"{place}/{self.archive}."
             )
         for folder, target in self._stray_models(new).items():
             if not target.startswith(self.archive):
@@ -48,7 +47,7 @@ class Handover:
 
     def archive_results(self) -> None:
         """Copy the old sweep without its checkpoints, for `report`, `status` and `ui` to open."""
-        if self.archived or not (self.old and self.results):
+        if not (self.old and self.results):
             return
         store, copy = self.store, Store(self.store.folder / self.archive)
         trials = [f"trials/{trial_id}/trial.json" for trial_id in self.old.trial_ids]
@@ -58,17 +57,18 @@ class Handover:
         copy.save_sweep(self.old.model_copy(update={"tracking_uri": None}))
         write_summary(copy)
         store.adopt(self.archive)
-        self.archived = True
 
     def show(self, new: Sweep) -> None:
         """Copies come before removals, so that a kill at any moment loses nothing."""
         if self.displaces_results(new):
             self.archive_results()
         self.clear_models(new)
-        if self.old and (self.archived or set(self.old.trial_ids) - set(new.trial_ids)):
+        if self.old and (self.redone or set(self.old.trial_ids) - set(new.trial_ids)):
             for name in reversed(report_files(self.store)):
                 self.store.remove(name)
         self.store.remove("summary.csv")
+        while self.redone:
+            self.store.set_aside(self.redone.popitem()[1])
         self.store.save_sweep(new)
         write_summary(self.store)
 
@@ -92,7 +92,8 @@ class Handover:
         shown = {each.learner: each.finals[0] for each in self.results}
         for path in sorted(store.folder.glob("models/[!.]*")):
             if study := studies.get(path.name):
-                if study.finals and is_export_of(path, store.trial(study.finals[0])):
+                first = next((x for x in study.finals[:1] if x not in self.redone), None)
+                if first and is_export_of(path, store.trial(first)):
                     continue
             elif not self._is_export(path):
                 continue

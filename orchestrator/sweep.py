@@ -43,13 +43,9 @@ def run_sweep(config: Config, console: Console) -> bool:
     with store.driven(), ExitStack() as ray:
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         checks.check_folder(store)  # it may have changed before the lock was ours
-        handover = Handover(store)
-        redone = checks.settle_code_changes(config, store)
         surveys = {name: screened(each, config, start_ray, say) for name, each in surveys.items()}
-        for trial in redone:
-            handover.archive_results()
-            store.set_aside(trial)
-        plan = Plan(config, surveys, TrialQueue(store, config.running))
+        handover = Handover(store, redone=checks.settle_code_changes(config, surveys, store))
+        plan = Plan(config, surveys, TrialQueue(store, config.running, handover.redone))
         plan.advance()
         say(*(each.description for each in config.experiments), *handover.notice(plan.sweep))
         if plan.sweep.tracking_uri:

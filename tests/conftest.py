@@ -20,6 +20,7 @@ def own_surroundings(tmp_path_factory):
     """Tests neither fill the user's cache nor report to the user's tracking server."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         yield
 

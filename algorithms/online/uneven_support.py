@@ -23,20 +23,24 @@ FEW_IMAGES, MUCH_LARGER = 16, 1.5
 @dataclass(frozen=True)
 class SupportSetup(Setup):
     def sample(self, task: Task, key: Key, size: int = SAMPLE_SIZE) -> Batch:
-        if np.ptp(class_sizes(task)) == 0:
+        sizes = class_sizes(task)
+        if is_lopsided(task):
+            return super().sample(task.first(sizes.min() * len(sizes)), key, size)
+        if np.ptp(sizes) == 0:
             return super().sample(task, key, size)
         return task.take(task.balanced(key, size)[0], max(self.outputs, task.ways))
 
     def finetune(self, weights: Weights, task: Task, rate: float, key: Key) -> Weights:
-        if is_lopsided(task):
-            return weights
         needed = DRAWS_PER_CLASS * task.ways // self.finetune_batch_size
         steps = max(self.finetune_steps, needed if task.ways > self.outputs else 0)
         return Setup.finetune(replace(self, finetune_steps=steps), weights, task, rate, key)
 
-    def predictor(self, weights: Weights, task: Task, key: Key) -> Predictor:
+    def finetuned(self, weights: Weights, task: Task, rate: float, key: Key) -> Predictor:
+        """A lopsided task's fine-tune sees few of its images. So class means, which take in all,
+        get a say that grows as the smallest class shrinks."""
+        tuned = super().finetuned(weights, task, rate, key)
         if not is_lopsided(task):
-            return super().predictor(weights, task, key)
+            return tuned
         images = self.sample(task, key / "statistics").inputs
         embed = self.network.embedder(per_task(weights, 1), images)
         parts = np.array_split(np.arange(len(task)), -(-len(task) // SAMPLE_SIZE))
@@ -46,7 +50,8 @@ class SupportSetup(Setup):
 
         def predict(inputs: Tensor) -> Tensor:
             queries = embed(inputs)
-            return torch.stack([fit(queries) for fit in fits]).mean(0)
+            by_means = torch.stack([fit(queries) for fit in fits]).mean(0)
+            return by_means.lerp(tuned(inputs), class_sizes(task).min() / FEW_IMAGES)
 
         return predict
 

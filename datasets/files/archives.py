@@ -21,6 +21,9 @@ MAX_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 500 * 2**30  # unpacked
 SPARE_BYTES = 2**26  # unpacking stops before the disk is quite full
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+READABLE = ".jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .pbm .pgm .ppm .pnm .jp2"
+# Photos that Pillow cannot read still count as images, so that they are refused by name.
+SUFFIXES = (*READABLE.split(), ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl")
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 # zipfile raises RuntimeError for an entry with a password or an unknown compression.
 READ_ERRORS = (
@@ -41,6 +44,10 @@ Files = dict[Name, Picture]
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in CLUTTER
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def is_archive(name: str) -> bool:
@@ -102,16 +109,24 @@ def short_hash(text: str) -> str:
 
 
 def is_our_own(folder: Path) -> bool:
-    """Whether Metatrail wrote it: a sweep, a model or a cache, or a folder of nothing else."""
-    if any((folder / name).exists() for name in (MARK, "MLmodel")):
+    """Whether it holds something that Metatrail wrote, and no images outside of that."""
+    return bool(_holds_our_own(folder))
+
+
+def _holds_our_own(folder: Path) -> bool | None:
+    """False if it has the user's images, and None if it has neither those nor anything of ours."""
+    is_sweep = (folder / "sweep.json").exists() and (folder / "trials").exists()
+    if is_sweep or any((folder / name).exists() for name in (MARK, "MLmodel")):
         return True
-    if (folder / "sweep.json").exists() and (folder / "trials").exists():
-        return True
-    found = False
+    found = None
     with os.scandir(folder) as scan:
         for entry in (entry for entry in scan if not is_clutter(entry.name)):
-            if not (found := entry.is_dir(follow_symlinks=False) and is_our_own(Path(entry.path))):
-                break
+            inside = (
+                _holds_our_own(Path(entry.path)) if entry.is_dir(follow_symlinks=False) else None
+            )
+            if inside is False or is_image(entry.name) or (entry.is_symlink() and entry.is_dir()):
+                return False
+            found = found or inside
     return found
 
 

@@ -11,23 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from metatrail.datasets.files.archives import list_files, opened, read_bytes, some
+from metatrail.datasets.files.archives import is_image, list_files, opened, read_bytes, some
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.types import Picture
 
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone's
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
-READABLE = ".jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .pbm .pgm .ppm .pnm .jp2"
-# Photos that Pillow cannot read still count as images, so that they are refused by name.
-SUFFIXES = (*READABLE.split(), ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl")
 
 Preprocessing = Mapping[str, Any]
 """JSON: `size`, `grey` and `invert`, or else `backbone`."""
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 def holds_image(name: str, file: Picture) -> bool:

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from metatrail.datasets.files.archives import Files, is_archive, list_files
+from metatrail.datasets.files.archives import Files, is_archive, is_image, list_files
 from metatrail.datasets.files.downloads import Remote, fetch, places
-from metatrail.datasets.files.images import is_image
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.types import ImageClass, Picture, Request
 

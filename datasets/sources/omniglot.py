@@ -2,10 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from metatrail.datasets.files.archives import list_files, short_hash
+from metatrail.datasets.files.archives import is_image, list_files, short_hash
 from metatrail.datasets.files.downloads import Remote, fetch, places
 from metatrail.datasets.files.duplicates import identified
-from metatrail.datasets.files.images import is_image
 from metatrail.datasets.sharding.transforms import TURNS
 from metatrail.datasets.splits import held_out
 from metatrail.datasets.types import ImageClass, Listing, Picture, Request

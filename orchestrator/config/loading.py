@@ -46,7 +46,11 @@ from metatrail.orchestrator.config.schema import (
     Setting,
     validated,
 )
-from metatrail.orchestrator.config.tracking_uri import absolute_uri, from_environment
+from metatrail.orchestrator.config.tracking_uri import (
+    absolute_uri,
+    from_environment,
+    is_database_in,
+)
 from metatrail.orchestrator.errors import Refusal
 
 Groups = dict[str, str]
@@ -82,7 +86,10 @@ def load(arguments: Sequence[str]) -> Config:
         experiments.append(experiment(part, lineup, users))
     typed = (argument.partition("=") for argument in arguments)
     shown = [f"{key}={without_credentials(value)}" for key, _, value in typed]
-    return Config(names["experiment"], names["budget"], shown, running, sources, experiments)
+    config = Config(names["experiment"], names["budget"], shown, running, sources, experiments)
+    if is_database_in(running.tracking_uri, config.out):
+        return replace(config, running=running.model_copy(update={"tracking_uri": None}))
+    return config
 
 
 def command_wide(given: dict[str, Flat]) -> tuple[Flat, dict[str, str]]:

@@ -5,7 +5,7 @@ import re
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from metatrail.datasets.cache import is_writable
 from metatrail.orchestrator.config.overrides import Flat, without_credentials
@@ -24,6 +24,12 @@ def absolute_uri(uri: Any) -> Any:
     if isinstance(uri, str) and re.match("sqlite:///[^/]", uri):  # `ui` may start elsewhere
         return f"sqlite:///{quote(str(Path.cwd()))}/{uri.removeprefix('sqlite:///')}"
     return uri
+
+
+def is_database_in(uri: str | None, out: str) -> bool:
+    """Whether it is just the default, spelled out."""
+    file = Path(unquote((uri or "").removeprefix("sqlite:///")))
+    return file.resolve() == Path(out, "mlflow.db").resolve()
 
 
 def check_uri(uri: str | None) -> None:

@@ -100,7 +100,7 @@ class Model:
     tasks: list[Task]  # the stream so far, for an online learner
     pretrained: Weights | None = None
     source: str | None = None  # of a user's own learner
-    replay_folder: Path | None = None  # where its owner keeps the tasks' images
+    replay_folder: Path | None = None  # where all its tasks' images lie, until it is taught
 
     @property
     def network(self) -> Network:
@@ -182,7 +182,7 @@ class Model:
             )
         key = Key((self.card.spec.seed, len(self.tasks), "learn"))
         state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
-        return replace(self, state=state, tasks=[*self.tasks, task]).packed()
+        return replace(self, state=state, tasks=[*self.tasks, task], replay_folder=None).packed()
 
     def packed(self) -> "Model":
         """With tasks that own their images, and only those that the learner may replay."""
@@ -224,7 +224,7 @@ class Model:
         elif with_images or not any(map(len, tasks)):
             names = []
         else:
-            private = self.replay_folder or default_cache() / REPLAY
+            private = self.replay_folder or replay_images.users_folder()
             names = [replay_images.put(task, private) if len(task) else "" for task in tasks]
             tasks, place = [packed(task, with_images=False) for task in tasks], str(private)
         if not with_images and isinstance(learner := self.learner(), HasBuffer):

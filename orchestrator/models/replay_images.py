@@ -2,6 +2,7 @@
 which can therefore be shared."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,10 +27,16 @@ class Withheld(Task):
 
 def images_missing() -> Refusal:
     return Refusal(
-        "This model learns by replaying its training images, which stay in its sweep's folder.\n"
-        "Load it from there, after running the sweep's command if OUT/replay is gone, or ask its "
+        "This model learns by replaying its training images, which are not on this machine.\n"
+        "Load it from its sweep's folder, rerunning the sweep if OUT/replay is gone, or ask its "
         "owner for a copy made with save(FOLDER, with_images=True)."
     )
+
+
+def users_folder() -> Path:
+    """For taught models, whose images no sweep could make again. So it is not in the cache."""
+    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    return data.resolve() / "metatrail" / "replay"
 
 
 def as_state(task: Task) -> dict[str, Any]:

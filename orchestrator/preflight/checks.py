@@ -13,7 +13,7 @@ from metatrail.orchestrator.execution import cluster
 from metatrail.orchestrator.execution.placement import local_gpu_share
 from metatrail.orchestrator.search.plan import first_spec
 from metatrail.orchestrator.storage.code_hash import trial_code
-from metatrail.orchestrator.storage.schema import Trial
+from metatrail.orchestrator.storage.schema import Trial, TrialSpec
 from metatrail.orchestrator.storage.store import Store
 
 WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
@@ -103,16 +103,24 @@ def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
                 )
 
 
-def settle_code_changes(config: Config, store: Store) -> list[Trial]:
+def settle_code_changes(config: Config, surveys: dict[str, Survey], store: Store) -> list[Trial]:
     """Stop, unless told what to do with trials whose code has changed. Lists those to redo."""
-    learners = {
-        (experiment.name, learner.spec.name): trial_code(learner.spec.target, learner.source)
-        for experiment in with_stages(config)
-        for learner in experiment.learners
+
+    def family(spec: TrialSpec) -> str:
+        """What all of a study's trials share. Other sweeps' trials in the store are left alone."""
+        network = spec.network.model_copy(update={"blocks": []})
+        return repr((spec.experiment, spec.learner.name, spec.data, spec.training, network))
+
+    codes = {
+        family(first_spec(each, learner, surveys[each.name])): trial_code(
+            learner.spec.target, learner.source
+        )
+        for each in with_stages(config)
+        for learner in each.learners
     }
     stale: list[tuple[Trial, str]] = []
     for trial in filter(None, map(store.trial, store.trial_ids())):
-        code = learners.get((trial.spec.experiment, trial.spec.learner.name))
+        code = codes.get(family(trial.spec))
         if code and code not in (trial.code, *trial.kept_under):
             stale.append((trial, code))
     choice = config.running.on_code_change

@@ -65,7 +65,7 @@ class StudyPlan:
     ) -> None:
         self.queue, self.experiment, self.learner, self.spec = queue, experiment, learner, spec
         self.stage, self.sized_by = stage, sized_by
-        self.study = Study(learner=learner.spec.name, space=learner.space)
+        self.study = Study(learner=learner.spec.name, space=learner.space, basis=spec.id)
         search = experiment.search
         self.candidates = [] if search.trials == 1 else searchers.up_front(learner, search)
         at_share = (min(m for m in spec.milestones if m >= r * spec.steps) for r in search.rungs)
@@ -212,7 +212,6 @@ class Plan:
             kind=experiment.kind,
             notes=[note for note in notes if note],
             data=survey.origin,
-            fingerprint=survey.fingerprint,
             stage=stage.spec.id if stage else None,
             studies=[plan.study for plan in plans.values()],
         )

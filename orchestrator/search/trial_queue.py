@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -43,8 +43,9 @@ class QueuedTrial:
 
 
 class TrialQueue:
-    def __init__(self, store: Store, running: Running) -> None:
-        self.store, self.settings = store, running
+    def __init__(self, store: Store, running: Running, redone: Container[str] = ()) -> None:
+        """Stored trials that are to be `redone` count as not started."""
+        self.store, self.settings, self._redone = store, running, redone
         self.entries: dict[str, QueuedTrial] = {}
         self.running: set[str] = set()  # with a worker, or reserved for one
         self.on_starting: Callable[[], None] = lambda: None
@@ -58,7 +59,8 @@ class TrialQueue:
         self, spec: TrialSpec, source: str | None, rungs: tuple[int, ...], priority: int
     ) -> QueuedTrial:
         if spec.id not in self.entries:
-            code, trial = trial_code(spec.learner.target, source), self.store.trial(spec.id)
+            code = trial_code(spec.learner.target, source)
+            trial = None if spec.id in self._redone else self.store.trial(spec.id)
             entry = self.entries[spec.id] = QueuedTrial(spec, source, code, rungs, priority, trial)
             entry.step = entry.progress.step
         return self.entries[spec.id]

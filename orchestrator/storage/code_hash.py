@@ -5,10 +5,12 @@ import shutil
 import site
 import sys
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
-from metatrail.datasets.source_hash import PACKAGES, Source, digest, source_hash
+from metatrail.datasets.source_hash import PACKAGES, Source, digest, own_source, source_hash
 
 WORKER = (
     "metatrail.orchestrator.trial.worker"  # through its imports: the trial loop and the decoding
@@ -29,15 +31,21 @@ def trial_code(target: str, source: str | None = None) -> str:
 
 
 def helper_source(module: str) -> Source | None:
-    """A loaded module that is neither Metatrail nor a library, such as an editable install."""
-    loaded = sys.modules.get(module)
-    path = Path(getattr(loaded, "__file__", None) or "")
-    top = module.partition(".")[0]
-    if path.suffix != ".py" or top == "metatrail" or top in sys.stdlib_module_names:
+    """Of Metatrail, or of a module that is no library, such as an editable install."""
+    top, *inner = module.split(".")
+    if top == "metatrail" or top in sys.stdlib_module_names:
+        return own_source(module)
+    spec = find_spec(top)  # a function may import it later, so it need not be loaded yet
+    for name in inner:
+        places = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(name, list(places)) if places else None
+    path = Path(spec.origin or "" if spec else "")
+    libraries = [*site.getsitepackages(), site.getusersitepackages()]
+    if path.suffix != ".py" or any(map(path.is_relative_to, libraries)):
         return None
-    if any(map(path.is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])):
-        return None
-    return path.read_text("utf-8-sig"), getattr(loaded, "__package__", "")
+    return path.read_text("utf-8-sig"), module if path.stem == "__init__" else module.rpartition(
+        "."
+    )[0]
 
 
 def copy_code(folder: Path) -> Path:

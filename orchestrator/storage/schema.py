@@ -201,6 +201,7 @@ class Study(Record):
 
     learner: str
     space: dict[str, Range]
+    basis: str = ""  # a hash of its data and settings, which more seeds or trials leave as it is
     search: list[str] = []  # trial 0 has the defaults
     winner: str | None = None  # None while the search runs, or if there is no search
     finals: list[str] = []  # by seed; the first gives the exported model
@@ -212,7 +213,6 @@ class Experiment(Record):
     kind: Kind
     notes: list[str]  # shown wherever its numbers are: stand-in data, a short budget, a backbone
     data: str = ""  # the name of the user's folder, or else of the source
-    fingerprint: str = ""
     stage: str | None = None
     studies: list[Study]
 

@@ -11,7 +11,8 @@ import os
 import sqlite3
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,7 @@ class MlflowSync:
 
     def _held_for(self, run: Run, tags: dict[str, str]) -> Held:
         namesakes = self.held.setdefault(run.key, {})
-        if run.created not in namesakes and "" in namesakes:  # format 1 did not name its data
+        if run.created not in namesakes and self._is_parent(namesakes.get(""), run.children):
             namesakes[run.created] = namesakes.pop("")
         for created, other in namesakes.items():
             if created != run.created and not other.deleted:
@@ -142,20 +143,35 @@ class MlflowSync:
             held.deleted = False
         return held
 
+    def _is_parent(self, held: Held | None, keys: Iterable[str]) -> bool:
+        """Format 1 did not say which settings a learner's run was of, but its trials' runs do."""
+        runs = (run for key in keys for run in self.held.get(key, {}).values())
+        current = (run for run in runs if run.tags.get("in_sweep") == "true")
+        return held is not None and any(run.tags.get(PARENT) == held.id for run in current)
+
     def _set_aside(self, held: Held) -> None:
         if held.tags.get(ASIDE):  # and yet active: the user has restored it
             return
         if held.status == "RUNNING":
             self._set_status(held, "KILLED")
+        sent = held.tags.get(f"{FILES}.model", "[")
+        if not sent.startswith("[") and "training.finetune_steps" in held.params:
+            # An online model of format 1, which holds training images.
+            get_artifact_repository(held.artifact_uri, self.uri).delete_artifacts("model")
         self._set_tags(held, {ASIDE: "true", "in_sweep": "false"}, only=True)
         self.client.delete_run(held.id)
         held.deleted = True
 
     def _set_tags(self, held: Held, wanted: dict[str, str], only: bool = False) -> None:
-        if not tag_changes(held.tags, wanted, only):
+        # Format 1 kept no record of what it wrote. Notes that several runs share were its own.
+        unsure = [
+            "mlflow.runName",
+            *(["notes"] * (held.tags.get("notes") not in self._common_notes)),
+        ]
+        if not tag_changes(held.tags, wanted, only, unsure):
             return
         held.tags = self.client.get_run(held.id).data.tags  # the user may be editing it now
-        changes = tag_changes(held.tags, wanted, only)
+        changes = tag_changes(held.tags, wanted, only, unsure)
         for name in [name for name, text in changes.items() if not text]:
             self.client.delete_tag(held.id, name)
         tags = [RunTag(name, text) for name, text in changes.items() if text]
@@ -204,6 +220,8 @@ class MlflowSync:
             runs += [Held.of(run) for run in page if KEY in run.data.tags]
             if not (token := page.token):
                 break
+        notes = Counter(held.tags.get("notes") for held in runs)
+        self._common_notes = {text for text, count in notes.items() if count > 1}
         # A server may have created a run after we gave up waiting for it and asked again.
         for held in sorted(runs, key=lambda held: (held.deleted, -len(held.metrics))):
             namesakes = self.held.setdefault(held.tags[KEY], {})

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -48,7 +48,7 @@ class Files(NamedTuple):
 @dataclass(frozen=True)
 class Run:
     key: str  # a trial's id, or EXPERIMENT/LEARNER
-    created: str  # tells a redone trial, or a learner on other data, from its namesake
+    created: str  # tells a redone trial, or a learner under other settings, from its namesake
     status: RunStatus
     start_ms: int = field(compare=False)
     end_ms: int = field(compare=False)
@@ -58,6 +58,7 @@ class Run:
     totals: dict[str, float] = field(default_factory=dict)  # metrics that are no part of a curve
     step: int | None = None  # of the totals; None counts their revisions
     files: list[Files] = field(default_factory=list)
+    children: tuple[str, ...] = field(default=(), compare=False)  # their keys
 
 
 def roles(sweep: Sweep) -> dict[str, Role]:
@@ -65,9 +66,10 @@ def roles(sweep: Sweep) -> dict[str, Role]:
     for experiment in sweep.experiments:
         notes = " ".join(experiment.notes)
         if experiment.stage:
-            found[experiment.stage] = Role(False, notes, bare_parent(experiment, "pre-training"))
+            stage = Study(learner="pre-training", space={}, basis=experiment.stage)
+            found[experiment.stage] = Role(False, notes, bare_parent(experiment, stage))
         for study in experiment.studies:
-            parent = bare_parent(experiment, study.learner)
+            parent = bare_parent(experiment, study)
             for each in (*study.search, *study.finals):
                 found[each] = Role(each == study.winner, notes, parent)
     return found
@@ -132,17 +134,18 @@ def trial_run(trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
     )
 
 
-def bare_parent(experiment: Experiment, learner: str) -> Run:
-    """Before any results. A pre-training stage's learner never has more."""
+def bare_parent(experiment: Experiment, study: Study) -> Run:
+    """Before any results. A pre-training stage's never has more."""
+    learner, trials = study.learner, (*study.search, *study.finals)
     tags = {"mlflow.runName": learner, "in_sweep": "true", "trained_on": experiment.data}
     params = {"experiment": experiment.name, "learner": learner}
     key = f"{experiment.name}/{learner}"
-    return Run(key, experiment.fingerprint, "FINISHED", now_ms(), now_ms(), tags, params)
+    return Run(key, study.basis, "FINISHED", now_ms(), now_ms(), tags, params, children=trials)
 
 
 def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) -> Run:
     outcome = Outcome.read(store, study)
-    bare = bare_parent(experiment, study.learner)
+    bare = bare_parent(experiment, study)
     tags = bare.tags | {
         "notes": " ".join(experiment.notes)[:LONGEST_TEXT],
         "error": study.problem[:LONGEST_TEXT],
@@ -169,9 +172,9 @@ def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) 
     status = "FINISHED" if outcome.finals else unfinished
     first = next(filter(None, map(store.trial, [*study.search[:1], *study.finals[:1]])), None)
     end_ms = max((trial.updated_ms for trial in outcome.finals), default=bare.end_ms)
-    times = first.created_ms if first else bare.start_ms, end_ms
-    return Run(
-        bare.key, bare.created, status, *times, tags, bare.params, totals=totals, files=files
+    start_ms = first.created_ms if first else bare.start_ms
+    return replace(
+        bare, status=status, start_ms=start_ms, end_ms=end_ms, tags=tags, totals=totals, files=files
     )
 
 

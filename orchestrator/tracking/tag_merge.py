@@ -6,24 +6,28 @@ the user's, and so is any that we never wrote.
 
 import hashlib
 import json
+from collections.abc import Container
 
 WRITTEN = "metatrail.written"
-WORDING = ("mlflow.runName", "notes")  # what users edit, and what seldom changes otherwise
 
 
 def tag_changes(
-    held: dict[str, str] | None, wanted: dict[str, str], only: bool = False
+    held: dict[str, str] | None,
+    wanted: dict[str, str],
+    only: bool = False,
+    unsure: Container[str] = (),
 ) -> dict[str, str]:
     """An empty value removes a tag. Unless `only`, so does leaving out one that we wrote.
 
-    `held` is None for a run that has yet to be created.
+    `held` is None for a run that has yet to be created. Of a run without our record, the tags
+    that are `unsure` count as the user's if they differ from ours.
     """
     if held is None:
         held, written = {}, {}
     elif WRITTEN in held:
         written = json.loads(held[WRITTEN])
-    else:  # a run from format 1
-        written = {n: _hash((wanted if n in WORDING else held).get(n, "")) for n in wanted}
+    else:
+        written = {n: _hash((wanted if n in unsure else held).get(n, "")) for n in wanted}
     changes = {}
     for name, text in (wanted if only else dict.fromkeys(written, "") | wanted).items():
         current = held.get(name, "")

@@ -170,7 +170,7 @@ class Tracker:
         }
         for experiment in sweep.experiments:
             for study in experiment.studies:
-                shown.add(runs.bare_parent(experiment, study.learner).key)
+                shown.add(runs.bare_parent(experiment, study).key)
                 try:
                     run = runs.learner_run(self.store, experiment, study, live)
                 except Refusal as damage:

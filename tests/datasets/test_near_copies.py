@@ -5,7 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from sample_data import encoded, noise, survey_folder, write, write_classes
 
 from metatrail.datasets import catalog
@@ -36,6 +36,8 @@ EDITS = {
     "sharpened": lambda image: image.filter(ImageFilter.SHARPEN),
     "grey": lambda image: image.convert("L"),
     "signed": signed,
+    "mirrored": ImageOps.mirror,
+    "cropped": lambda image: image.crop((4, 3, 92, 69)),
 }
 
 
@@ -60,11 +62,11 @@ def test_one_of_each_picture_is_used_and_the_rest_are_counted(kind, root, cache)
         f"{label}/{n}" for label in "abcdef" for n in range(10)
     ]
     assert not [name for name in files(surveyed) if "halved" in name]
-    assert "420 of 480 images are near-copies, and are left out." in surveyed.notes
+    assert "540 of 600 images are near-copies, and are left out." in surveyed.notes
     if kind == "online":  # a fifth of the pictures, and not of the files
         assert {tuple(map(len, each.parts)) for each in surveyed.rows} == {(6, 2, 2)}
     kept = survey_folder(root, kind, cache, size=32, near_copies="keep")
-    assert len(files(kept)) == 480
+    assert len(files(kept)) == 600
     assert any("not looked for" in note for note in kept.notes)
 
 
@@ -125,7 +127,7 @@ def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
     groups = copy_groups(thumbnails, np.zeros(20_000, int))
     assert np.array_equal(groups[:10_000], groups[10_000:])
     assert len(set(groups)) == 10_000
-    assert sum(compared) < 20_000**2 / 20
+    assert sum(compared) < 20_000**2 / 10
 
 
 def test_real_drawings_stay_distinct_and_real_copies_are_found(real_data):

@@ -235,7 +235,8 @@ def test_a_model_holds_no_images_and_still_learns_for_its_owner(name, tmp_path):
     shutil.copytree(folder, shared)
     moved = out.rename(tmp_path / "moved")
     api.load(moved / "model").learn(support)
-    api.load(tmp_path / "asked").learn(support)
+    for kept in ("asked", "taught"):  # neither depends on the sweep
+        api.load(tmp_path / kept).learn(support)
     logits = (each.adapt(support).logits(queries) for each in (whole, api.load(shared)))
     assert torch.equal(*logits)
     with pytest.raises(Refusal, match="with_images=True"):

@@ -110,6 +110,9 @@ def test_trials_that_are_redone_leave_their_results_behind(lab):
     (trial_id,) = lab.run("cats", "nt")
     store, summary = Store(lab.out), (lab.out / "summary.csv").read_bytes()
     store.save_trial(store.trial(trial_id).model_copy(update={"code": "older"}))
+    before = lab.files()
+    lab.run("cats", "nt", "on_code_change=redo", stop_after=0)
+    assert lab.files() == before
     lab.run("cats", "nt", "on_code_change=redo", stop_after=1)
     assert_shows_one_sweep(lab)
     assert list(lab.files("earlier/*/summary.csv").values()) == [summary]
@@ -182,6 +185,7 @@ def test_the_current_folder_can_be_the_images_again_and_again(lab, monkeypatch):
     settings = [*QUICK, "images=.", "learners=[nt]", "cache=cache"]
     assert run_here(monkeypatch, *settings)
     api.load("runs/folder_stream/models/nt").save("saved/nt")
+    write(Path("runs/logs/first.txt"), "kept by the user")
     assert run_here(monkeypatch, *settings) == []
     for out in (".", "cats0"):
         with pytest.raises(Refusal, match="is a part of images="):
@@ -216,3 +220,27 @@ def test_a_copy_of_a_sweep_gets_its_own_experiment_and_a_moved_one_does_not(lab)
     first = sweep_id(lab.out)
     assert sweep_id(shutil.copytree(lab.out, lab.folder / "copy")) != first
     assert sweep_id(lab.out.rename(lab.folder / "moved")) == first
+
+
+def test_older_code_in_another_sweeps_trials_is_no_concern(lab):
+    (trial_id,) = lab.run("cats", "nt")
+    store = Store(lab.out)
+    store.save_trial(store.trial(trial_id).model_copy(update={"code": "older"}))
+    for choice in ("stop", "redo"):
+        lab.run("dogs", "nt", f"on_code_change={choice}")
+    assert lab.run("cats", "nt", "on_code_change=keep") == []
+
+
+def test_other_settings_get_a_learners_run_of_their_own_and_more_seeds_do_not(lab):
+    def learner_run():
+        (found,) = (run.info.run_id for run in lab.runs() if "trial_id" not in run.data.tags)
+        return found
+
+    lab.run("cats", "nt")
+    first = learner_run()
+    lab.run("cats", "nt", "seeds=2", f"tracking_uri=sqlite:///{lab.out}/mlflow.db")
+    assert learner_run() == first
+    assert len(lab.client.search_experiments()) == 2  # with MLflow's own default
+    lab.client.delete_run(first)
+    lab.run("cats", "nt", "network.width=4")
+    assert learner_run() != first

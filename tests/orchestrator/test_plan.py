@@ -6,9 +6,8 @@ import os
 
 import numpy as np
 import pytest
-from toy_problems import drive, toy_plan
+from toy_problems import drive, toy_config, toy_data, toy_plan, toy_survey
 
-from metatrail.orchestrator.config.loading import load
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.preflight import checks
 from metatrail.orchestrator.search.halving import Halving
@@ -239,14 +238,19 @@ def test_changed_code_is_never_mixed_in_silently(tmp_path, choice):
     for trial in map(store.trial, old):
         trial.code = "older"
         store.save_trial(trial)
-    config = load(["experiment=folder_stream", "learners=[nt,ft]", f"on_code_change={choice}"])
+
+    def settle(choice):
+        config = toy_config(["nt", "ft"], f"on_code_change={choice}")
+        surveys = {"folder_stream": toy_survey(config.experiments[0], toy_data("online"))}
+        return checks.settle_code_changes(config, surveys, store)
+
     if choice == "stop":
         with pytest.raises(Refusal, match=r"3 stored trials ran \(nt\)"):
-            checks.settle_code_changes(config, store)
+            settle(choice)
         return
-    for trial in checks.settle_code_changes(config, store):
+    for trial in settle(choice):
         store.set_aside(trial)
-    checks.settle_code_changes(load(["experiment=folder_stream"]), store)  # asks only once
+    settle("stop")  # asks only once
     _, started = run(tmp_path, "search.trials=1", learners=["nt", "ft"])
     assert started == (old if choice == "redo" else [])
     assert len(list(tmp_path.glob("replaced/*"))) == len(started)

@@ -1,5 +1,4 @@
 import errno
-import importlib
 import json
 import os
 import subprocess
@@ -115,7 +114,6 @@ def test_the_code_hash_follows_a_users_own_modules(tmp_path, monkeypatch):
     (tmp_path / "lab_tools/__init__.py").write_text("from . import rates")
     (tmp_path / "lab_tools/rates.py").write_text("RATE = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    importlib.import_module("lab_tools")
     before = code_hash.trial_code("mine.py:Mine", "import lab_tools, torch, json")
     (tmp_path / "lab_tools/rates.py").write_text("RATE = 2")
     assert code_hash.trial_code("mine.py:Mine", "import lab_tools, torch, json") != before

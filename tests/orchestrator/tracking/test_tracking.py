@@ -283,20 +283,40 @@ def test_a_users_edits_stay_while_our_own_values_still_change(store, study):
     assert client.get_experiment(experiment).lifecycle_stage == "deleted"
 
 
-def test_edits_in_a_released_database_stay_too(store, study):
+def as_released(store):
+    """Sync, take out what format 1 did not write, and rename the learner's run."""
     sync(store)
     with closing(sqlite3.connect(store.folder / "mlflow.db")) as database, database:
         database.execute("DELETE FROM tags WHERE key = 'metatrail.written'")
-        parent = "SELECT run_uuid FROM tags WHERE value = 'stream/osml'"
-        database.execute(f"DELETE FROM tags WHERE key LIKE '%.created' AND run_uuid IN ({parent})")
     run_id = runs_of(store)["osml"].info.run_id
     client_of(store).update_run(run_id, name="renamed")
     sweep = store.sweep()
-    sweep.experiments[0].fingerprint = "f00d"
+    sweep.studies[0].basis, sweep.experiments[0].notes = "f00d", ["New."]
+    return run_id, sweep
+
+
+def test_edits_in_a_released_database_stay_too(tmp_path):
+    store = stored_sweep(tmp_path, {"stream": ["osml"]}, notes=["Old."])
+    run_id, sweep = as_released(store)
     store.save_sweep(sweep)
     for _ in range(2):
         assert sync(store) == ""
-        assert runs_of(store)["renamed"].info.run_id == run_id
+        run = runs_of(store)["renamed"]
+        assert (run.info.run_id, run.data.tags["notes"]) == (run_id, "New.")
+
+
+def test_another_sweep_takes_no_released_run_over_and_its_images_go(tmp_path):
+    store = stored_sweep(tmp_path, {"stream": ["osml"]})
+    _, sweep = as_released(store)
+    final = runs_of(store)[sweep.studies[0].finals[0]]
+    client_of(store).set_tag(final.info.run_id, "metatrail.files.model", "c0ffee")
+    client_of(store).log_text(final.info.run_id, "images", "model/model.safetensors")
+    sweep = stored_sweep(tmp_path, {"stream": ["osml"]}, samples=9).sweep()
+    sweep.studies[0].basis = "beef"
+    store.save_sweep(sweep)
+    assert sync(store) == ""
+    assert "renamed" not in runs_of(store)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_an_older_mlflows_database_is_upgraded_with_its_edits(store):
