@@ -4,15 +4,17 @@ Two images are copies if the edges of their thumbnails correlate. How closely th
 how much there is to see: two plain strokes can agree by chance, and two photographs cannot.
 """
 
-from collections.abc import Iterator
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 SIDE = 32
-THUMBNAIL = np.dtype([("grey", "u1", (SIDE, SIDE)), ("colour", "u1", 48), ("side", "u4")])
+THUMBNAIL = np.dtype([("grey", "u1", (SIDE, SIDE)), ("colour", "u1", 48), ("side", "<u4")])
 """`colour` is 4 x 4 pixels, and `side` is the shorter one of the image as it was decoded."""
 
 DOWN, ACROSS = np.mgrid[:SIDE, :SIDE]
@@ -21,6 +23,7 @@ FREQUENCY = np.hypot(DOWN, ACROSS).astype(np.float32)
 EMPHASIS = FREQUENCY * np.clip((26 - FREQUENCY) / 8, 0, 1)
 # An edge vector lists first the frequencies that a mirror leaves alone, then those that it negates.
 EVEN, ODD = ((EMPHASIS > 0) & (parity == ACROSS % 2) for parity in (0, 1))
+ORDER = np.concatenate([np.flatnonzero(EVEN), np.flatnonzero(ODD)])
 COARSE = np.flatnonzero(FREQUENCY[EVEN] <= 10)
 
 # Copies correlate to within a tolerance of 1. It grows with detail, and lies below the distance of
@@ -30,18 +33,19 @@ RICH_DETAIL = 28_000  # that of a busy photograph, from which on the tolerance i
 PHOTO_TOLERANCE = 0.06  # from which on an image's mirror and its middle are looked for too
 CROP = 0.035  # of each side; that matches crops of 2% to 5%
 SAME_COLOUR = 16  # levels of 255
-TREES, LEAF = 16, 64
-AT_ONCE = 2048  # thumbnails in one transform
+TREES, LEAF_BITS = 12, 5  # a leaf holds up to 32 images
+AT_ONCE = 1024  # images in one array operation
 
 Thumbnails = NDArray[Any]
+Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 
-def thumbnail(image: Image.Image) -> tuple[NDArray[np.uint8], NDArray[np.uint8], int]:
-    """The fields of `THUMBNAIL`."""
+def thumbnail(image: Image.Image) -> bytes:
+    """One `THUMBNAIL`."""
     grey = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC)
     colour = image.reduce((-(-image.width // 4), -(-image.height // 4))).convert("RGB")
-    return np.asarray(grey), np.asarray(colour.resize((4, 4))).ravel(), min(image.size)
+    return grey.tobytes() + colour.resize((4, 4)).tobytes() + min(image.size).to_bytes(4, "little")
 
 
 def copy_groups(thumbnails: Thumbnails, labels: Indices) -> Indices:
@@ -49,92 +53,93 @@ def copy_groups(thumbnails: Thumbnails, labels: Indices) -> Indices:
 
     Images of different labels must also agree in colour, which may be all that parts two classes.
     """
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
+    count, grey, colours = len(thumbnails), thumbnails["grey"], thumbnails["colour"]
+    edges, tolerance = np.empty((2 * count, len(ORDER)), np.float32), np.empty(count, np.float32)
 
-    count, grey = len(thumbnails), thumbnails["grey"]
-    edges, tolerance = (
-        np.empty((2 * count, EVEN.sum() + ODD.sum()), np.float32),
-        np.empty(2 * count),
-    )
-    _find_edges(grey, np.arange(count), 0, edges, tolerance)
-    photos = np.flatnonzero(tolerance[:count] >= PHOTO_TOLERANCE)
-    _find_edges(grey, photos, CROP, edges[count:], tolerance[count:])
-    images = np.concatenate([np.arange(count), photos])  # behind each row of `edges`
-    coarse, groups, random = (
-        edges[: len(images), COARSE],
-        np.arange(count),
-        np.random.default_rng(0),
-    )
-    for _ in range(TREES if len(images) > LEAF else 1):
-        pairs = []
-        for leaf in _leaves(coarse, np.arange(len(images)), random):
-            own = images[leaf]
-            alike = _alike(edges[leaf], tolerance[own], labels[own])
-            pairs.append(own[np.argwhere(alike & (groups[own, None] < groups[own]))])
-        first, second = np.concatenate(pairs).T
-        colours = thumbnails["colour"]
+    def find_whole(part: Indices) -> None:
+        spectra = _spectra(grey[part], crop=0)
+        edges[part], tolerance[part] = spectra[:, ORDER], _tolerance(spectra)
+
+    def find_middle(part: Indices) -> None:
+        edges[part] = _spectra(grey[images[part]], CROP)[:, ORDER]
+
+    def search(tree: int) -> Indices:
+        leaves, pairs = _leaves(coarse, np.random.default_rng(tree)), []
+        for rows in np.array_split(leaves, -(-leaves.size // AT_ONCE)):
+            own = images[rows]
+            leaf, one, other = _alike(edges[rows], tolerance[own], labels[own]).nonzero()
+            pairs.append([own[leaf, one], own[leaf, other]])
+        first, second = np.hstack(pairs)
         tint = np.abs(colours[first].astype(np.int16) - colours[second]).max(1, initial=0)
         joined = (labels[first] == labels[second]) | (tint <= SAME_COLOUR)
-        links = np.ones(joined.sum(), bool), (groups[first[joined]], groups[second[joined]])
-        groups = connected_components(coo_array(links, shape=(count, count)), False)[1][groups]
+        return _components(first[joined], second[joined], count)
+
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool, threadpool_limits(1):
+        list(pool.map(find_whole, _parts(0, count)))
+        # The image behind each row of `edges`.
+        images = np.concatenate([np.arange(count), np.flatnonzero(tolerance >= PHOTO_TOLERANCE)])
+        list(pool.map(find_middle, _parts(count, len(images))))
+        coarse, groups = edges[: len(images), COARSE], np.arange(count)
+        for found in pool.map(search, range(TREES)):
+            groups = _components(groups, count + found, 2 * count)[groups]
+            groups = np.unique(groups, return_inverse=True)[1]
     return groups
 
 
-def _alike(edges: NDArray[np.float32], tolerance: NDArray[Any], labels: Indices) -> NDArray[Any]:
-    """For every pair. A mirror image under another label is no copy: think of b and d."""
-    even, odd = (part @ part.T for part in np.split(edges, [EVEN.sum()], 1))
-    allowed = np.minimum.outer(tolerance, tolerance)
-    may_mirror = (allowed >= PHOTO_TOLERANCE) & (labels[:, None] == labels)
-    alike: NDArray[Any] = 1 - even - np.where(may_mirror, np.abs(odd), odd) < allowed
-    return alike
+def _parts(start: int, stop: int) -> list[Indices]:
+    return [np.arange(at, min(at + AT_ONCE, stop)) for at in range(start, stop, AT_ONCE)]
 
 
-def _find_edges(
-    grey: NDArray[np.uint8],
-    which: Indices,
-    crop: float,
-    edges: NDArray[Any],
-    tolerance: NDArray[Any],
-) -> None:
-    """Fills in a unit vector for each image, and how far below 1 its product with a copy may be."""
-    # The cosine transform, and the same of the middle: the image's series, sampled more closely.
-    whole, middle = (_cosines(np.arange(0.5, SIDE) / SIDE * (1 - 2 * x) + x) for x in (0, crop))
-    transform = whole @ middle.T @ whole
-    for start in range(0, len(which), AT_ONCE):
-        images = grey[which[start : start + AT_ONCE]].astype(np.float32)
-        spectra = transform @ images @ transform.T * EMPHASIS
-        # A blank image keeps a vector of about zero, and so is nobody's copy.
-        spectra /= np.linalg.norm(spectra, axis=(1, 2), keepdims=True) + 0.1
-        part, pixels = slice(start, start + len(images)), whole.T @ spectra @ whole
-        edges[part] = np.hstack([spectra[:, EVEN], spectra[:, ODD]])
-        detail = _spread(edges[part]) * _spread(pixels.reshape(len(pixels), -1))
-        tolerance[part] = np.clip(LOOSEST * (detail / RICH_DETAIL) ** 1.5, TIGHTEST, LOOSEST)
+def _components(first: Indices, second: Indices, count: int) -> Indices:
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    found: Indices = connected_components(links, directed=False)[1]
+    return found
 
 
-def _cosines(places: NDArray[Any]) -> NDArray[np.float32]:
-    """The orthonormal basis, `[frequencies, places]`, at places from 0 to 1."""
+def _leaves(points: Floats, random: np.random.Generator) -> Indices:
+    """Of a random projection tree, `[leaves, points]`. Near points mostly share one, so only the
+    pairs within a leaf are compared."""
+    depth = max((len(points) - 1).bit_length() - LEAF_BITS, 0)
+    nodes = np.resize(np.arange(len(points)), (1, -(-len(points) // 2**depth) * 2**depth))
+    for heights in random.standard_normal((depth, points.shape[1]), np.float32) @ points.T:
+        order = heights[nodes].argpartition(nodes.shape[1] // 2)
+        nodes = np.take_along_axis(nodes, order, 1).reshape(2 * len(nodes), -1)
+    return nodes
+
+
+def _alike(edges: Floats, tolerance: Floats, labels: Indices) -> NDArray[np.bool_]:
+    """For every pair in each leaf. A mirror image under another label is no copy, as b and d."""
+    even, odd = (x @ x.swapaxes(1, 2) for x in np.split(edges, [EVEN.sum()], 2))
+    allowed = np.minimum(tolerance[:, :, None], tolerance[:, None])
+    may_mirror = (allowed >= PHOTO_TOLERANCE) & (labels[:, :, None] == labels[:, None])
+    return np.triu(1 - even - np.where(may_mirror, np.abs(odd), odd) < allowed, 1)
+
+
+def _spectra(grey: NDArray[np.uint8], crop: float) -> Floats:
+    """Cosine transforms with their edges stressed, as flat unit vectors."""
+    whole = _cosines(0)
+    transform = whole @ _cosines(crop).T @ whole  # the image's series, sampled more closely
+    spectra = (transform @ grey.astype(np.float32) @ transform.T * EMPHASIS).reshape(len(grey), -1)
+    # A blank image keeps a vector of about zero, and so is nobody's copy.
+    unit: Floats = spectra / (np.sqrt(np.einsum("ij,ij->i", spectra, spectra))[:, None] + 0.1)
+    return unit
+
+
+def _cosines(crop: float) -> Floats:
+    """The orthonormal basis, `[frequencies, pixels]`, over the middle of an axis."""
+    places = crop + (1 - 2 * crop) * np.arange(0.5, SIDE) / SIDE
     basis = np.cos(np.pi * np.arange(SIDE)[:, None] * places) * (2 / SIDE) ** 0.5
     basis[0] /= 2**0.5
     return np.asarray(basis, np.float32)
 
 
-def _spread(unit: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Over how many entries each row's energy is spread: its participation ratio."""
-    energy = unit * unit
-    spread: NDArray[np.float32] = 1 / (np.einsum("ij,ij->i", energy, energy) + 1e-9)
-    return spread
-
-
-def _leaves(
-    points: NDArray[np.float32], among: Indices, random: np.random.Generator
-) -> Iterator[Indices]:
-    """A random projection tree. Near points mostly share a leaf, so few pairs are compared."""
-    if len(among) <= LEAF:
-        yield among
-        return
-    heights = points[among] @ random.standard_normal(points.shape[1], np.float32)
-    cut = len(among) // 2
-    order = among[np.argpartition(heights, cut)]
-    yield from _leaves(points, order[:cut], random)
-    yield from _leaves(points, order[cut:], random)
+def _tolerance(spectra: Floats) -> Floats:
+    """Detail is over how many frequencies, times over how many pixels, the edges are spread."""
+    pixels = _cosines(0).T @ spectra.reshape(-1, SIDE, SIDE) @ _cosines(0)
+    energies = (np.square(each.reshape(len(each), -1)) for each in (spectra, pixels))
+    frequencies, places = (1 / (np.einsum("ij,ij->i", x, x) + 1e-9) for x in energies)
+    detail = np.minimum(frequencies * places / RICH_DETAIL, 1)
+    return np.asarray(np.maximum(LOOSEST * detail**1.5, TIGHTEST), np.float32)

@@ -56,7 +56,9 @@ def decode(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> De
         marks += [mark] * len(job.transforms)
     pixels = np.array(rows, np.uint8)
     inputs = finish(pixels, preprocessing) if finish and rows else pixels
-    return Decoded(inputs, np.array(marks, np.uint64), np.array(thumbnails, THUMBNAIL), problems)
+    return Decoded(
+        inputs, np.array(marks, np.uint64), np.frombuffer(b"".join(thumbnails), THUMBNAIL), problems
+    )
 
 
 def read_inputs(

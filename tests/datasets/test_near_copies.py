@@ -42,7 +42,7 @@ EDITS = {
 
 
 def groups_of(images):
-    thumbnails = np.array([thumbnail(image) for image in images], THUMBNAIL)
+    thumbnails = np.frombuffer(b"".join(map(thumbnail, images)), THUMBNAIL)
     return copy_groups(thumbnails, np.zeros(len(images), int))
 
 
@@ -117,17 +117,17 @@ def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
     thumbnails = np.zeros(20_000, THUMBNAIL)
     thumbnails["grey"][:10_000] = random.integers(20, 236, (10_000, 32, 32))
     thumbnails["grey"][10_000:] = thumbnails["grey"][:10_000] + random.integers(20, size=(32, 32))
-    leaves = similarity._leaves
+    alike = similarity._alike
 
-    def counted(points, among, random):
-        compared.append(len(among) ** 2 * (len(among) <= similarity.LEAF))
-        return leaves(points, among, random)
+    def counted(edges, *rest):
+        compared.append(len(edges) * edges.shape[1] ** 2)
+        return alike(edges, *rest)
 
-    monkeypatch.setattr(similarity, "_leaves", counted)
+    monkeypatch.setattr(similarity, "_alike", counted)
     groups = copy_groups(thumbnails, np.zeros(20_000, int))
     assert np.array_equal(groups[:10_000], groups[10_000:])
     assert len(set(groups)) == 10_000
-    assert sum(compared) < 20_000**2 / 10
+    assert 0 < sum(compared) < 20_000**2 / 10
 
 
 def test_real_drawings_stay_distinct_and_real_copies_are_found(real_data):
