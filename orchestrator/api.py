@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
-from metatrail.orchestrator.models.model import Classifier, Model, Prediction, load
+from metatrail.orchestrator.models.classifier import Classifier, Prediction
+from metatrail.orchestrator.models.model import Model, load
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -7,15 +7,14 @@ from pydantic import BaseModel
 
 from metatrail.datasets.specs import DataSpec
 from metatrail.orchestrator.config import learners
-from metatrail.orchestrator.config.layers import Layer, choices
+from metatrail.orchestrator.config.layers import GROUPS, Layer, choices
 from metatrail.orchestrator.config.overrides import SHORT_FORMS, flatten
 from metatrail.orchestrator.config.schema import Running, Search
 from metatrail.orchestrator.errors import Refusal, nearest
 from metatrail.orchestrator.storage.schema import FewShotTraining, NetworkSpec, OnlineTraining
 
-GROUPS = ("experiment", "recipe", "budget", "search")
 COMMAND_WIDE = {*GROUPS, "learners", *Running.model_fields}
-ONLY_IN_FILES = r"about|pretraining|data\.source|when\.|learner\.[^.]+\.(paper|variants)\."
+ONLY_IN_FILES = r"about|defaults|pretraining|data\.source|when\.|learner\.[^.]+\.(paper|variants)\."
 OF_THE_OTHER_KIND = {
     "online": {"data.shots", "data.queries", "data.test_ways", "data.test_shots"},
     "few_shot": {"data.tasks", "data.samples"},
@@ -52,7 +51,7 @@ def refuse_unknown(key: str, valid: set[str], source: str) -> None:
 
 def refuse_unknown_in_file(file: Layer, kind: str, entries: list[str]) -> None:
     """An experiment may hold settings for learners that this sweep does not run."""
-    valid = valid_keys(kind, [*choices("learner"), *entries]) | COMMAND_WIDE - {"experiment"}
+    valid = valid_keys(kind, [*choices("learner"), *entries]) | COMMAND_WIDE
     for values in (file.values, *file.values.get("when", {}).values()):
         for key in (key for key in flatten(values) if not re.match(ONLY_IN_FILES, key)):
             refuse_unknown(key, valid, file.source)

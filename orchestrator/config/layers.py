@@ -21,6 +21,7 @@ from metatrail.orchestrator.config.overrides import Nested, merge, nest, read_fi
 from metatrail.orchestrator.errors import Refusal, nearest
 
 FOLDER = files("metatrail.configs")
+GROUPS = ("experiment", "recipe", "budget", "search")
 USERS_FILE = "_file"  # the name under which Hydra sees experiment=FILE.yaml
 
 
@@ -108,13 +109,19 @@ def _with_siblings(path: Path, children: tuple[Path, ...]) -> tuple[list[Layer],
     content, layers, parents = read_file(path), list[Layer](), list[Any]()
     if not isinstance(listed := content.pop("defaults", []), list):
         raise Refusal(f"{path}: defaults must be a list, such as [omniglot].")
+    groups = {group: content.pop(group) for group in GROUPS if group in content}
     for parent in listed:
         sibling = path.with_name(f"{Path(str(parent)).name}.yaml")
         if isinstance(parent, dict):  # such as `override /budget: paper`
-            content |= {key.split("/")[-1].split()[-1]: name for key, name in parent.items()}
+            groups |= {key.split("/")[-1].split()[-1]: name for key, name in parent.items()}
         elif sibling.is_file() and sibling not in (path, *children):
             above, theirs = _with_siblings(sibling, (path, *children))
             layers, parents = layers + above, parents + theirs
         elif parent != "_self_":
             parents.append(parent)
-    return [*layers, Layer(str(path), nest(content), is_users=True)], parents
+    if "experiment" in groups:
+        raise Refusal(
+            f"{path}: to extend an experiment, write `defaults: [{groups['experiment']}]`."
+        )
+    own = Layer(str(path), nest(content) | {"defaults": groups}, is_users=True)
+    return [*layers, own], parents

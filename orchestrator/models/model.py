@@ -3,27 +3,16 @@
 import hashlib
 import json
 import math
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from metatrail.algorithms.core import (
-    Batch,
-    HasBuffer,
-    Key,
-    Predictor,
-    State,
-    Task,
-    Weights,
-    to_inputs,
-)
+from metatrail.algorithms.core import Batch, HasBuffer, Key, Predictor, State, Task, Weights
 from metatrail.algorithms.cosine import nearest_mean
 from metatrail.algorithms.episodic.running_statistics import body_for, has_one_body
 from metatrail.algorithms.networks import Network
@@ -32,13 +21,13 @@ from metatrail.algorithms.options import marked
 from metatrail.datasets.cache import default_cache
 from metatrail.datasets.files.archives import read_bytes
 from metatrail.datasets.files.duplicates import refuse_two_labels
-from metatrail.datasets.files.images import list_images
 from metatrail.datasets.sharding.decoding import read_inputs
 from metatrail.datasets.sources.own.folder import labelled
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.types import Picture
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.models import replay_images
+from metatrail.orchestrator.models.classifier import Classifier, PathLike
 from metatrail.orchestrator.models.replay_images import Withheld
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
 from metatrail.orchestrator.storage.migrations import current_state
@@ -46,51 +35,12 @@ from metatrail.orchestrator.storage.model_folder import REPLAY, write_model
 from metatrail.orchestrator.storage.schema import FORMAT, ModelCard, Options
 from metatrail.orchestrator.trial.build import build_learner, build_network
 
-PathLike = str | os.PathLike[str]
 Support = PathLike | Mapping[str, Sequence[PathLike]]
 """Labelled images in any form that `images=` takes, or image files by label."""
 
 BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
 MOST_SUPPORT_VALUES = 25_000_000  # in one few-shot batch: about 1,200 images of 84 pixels
 MOST_MAP_VALUES = 2**24  # the first layer's output for 512 images of 32 pixels
-IMAGES_AT_ONCE = 64
-
-
-class Prediction(NamedTuple):
-    path: str
-    label: str
-    probability: float
-
-
-@dataclass(frozen=True)
-class Classifier:
-    """A model that has been adapted to some classes."""
-
-    labels: list[str]
-    predictor: Predictor
-    preprocessing: dict[str, Any]
-
-    def logits(self, paths: Sequence[PathLike]) -> Tensor:
-        """`[images, labels]`. Each row depends on its own image and the support images alone."""
-        files, found = [Path(path) for path in paths], []
-        for start in range(0, len(files), IMAGES_AT_ONCE):
-            stored = read_inputs(files[start : start + IMAGES_AT_ONCE], self.preprocessing)
-            found.append(self.predictor(to_inputs(torch.from_numpy(stored))[None])[0])
-        logits = torch.cat(found)
-        if not logits.isfinite().all():
-            raise Refusal(
-                "The model diverged on these support images. Try another learner's model."
-            )
-        return logits
-
-    def predict(self, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
-        """Label image files, and the images in and below any folders."""
-        files = list(image_files([paths] if isinstance(paths, str | os.PathLike) else paths))
-        if not files:
-            return []
-        chances, chosen = self.logits(files).softmax(-1).max(-1)
-        labels = (self.labels[index] for index in chosen.tolist())
-        return list(map(Prediction, map(str, files), labels, chances.tolist()))
 
 
 @dataclass(frozen=True)
@@ -281,15 +231,3 @@ def packed(task: Task, with_images: bool) -> Task:
     """A task that owns its images, rather than pointing into a data set."""
     kept = task.first(BUFFERED_IMAGES if with_images else 0)
     return Task(task.pool[kept.rows], np.arange(len(kept)), kept.labels, task.ways)
-
-
-def image_files(paths: Iterable[PathLike]) -> Iterator[Path]:
-    for path in map(Path, paths):
-        if path.is_dir():
-            if not (inside := list_images(path)):
-                raise DataError(f"{path} holds no images.")
-            yield from inside
-        elif path.is_file():
-            yield path
-        else:
-            raise DataError(f"{path} does not exist.")

@@ -73,19 +73,23 @@ def test_the_manuals_experiment_file(tmp_path, monkeypatch):
     assert load([f"experiment={file}", "budget=smoke"]).experiments[0].training.steps == 4
 
     (child := tmp_path / "child.yml").write_text(
-        "defaults: [wide, override /budget: paper]\nseeds: 1"
+        "defaults: [wide, override /budget: paper, override /search: grid]\nsearch: {points: 2}"
     )
     loaded = load([f"experiment={child}"])
-    assert (loaded.budget, loaded.experiments[0].seeds) == ("paper", 1)
+    assert (loaded.budget, (search := loaded.experiments[0].search).method, search.points) == (
+        "paper",
+        "grid",
+        2,
+    )
     assert loaded.experiments[0].data.test_ways == [20, 50]
 
 
-@pytest.mark.parametrize("name", ["omniglot", "rainbow_mnist", "regression", "fine_grained"])
+@pytest.mark.parametrize("name", ["omniglot", "rainbow_mnist", "regression_short", "fine_grained"])
 def test_a_copy_of_a_built_in_experiment_is_that_experiment(name, tmp_path):
     file = tmp_path / f"{name}.yaml"
     file.write_text((MANUAL.parents[1] / "configs/experiment" / file.name).read_text())
     ours, theirs = (load([f"experiment={each}"]).experiments[0] for each in (name, file))
-    for part in ("name", "data", "network", "training", "learners"):
+    for part in ("name", "data", "network", "training", "search", "learners"):
         assert getattr(ours, part) == getattr(theirs, part)
 
 
@@ -99,6 +103,7 @@ def test_a_copy_of_a_built_in_experiment_is_that_experiment(name, tmp_path):
         ("defaults: [omniglto]", "Could not load 'experiment/omniglto'"),
         ("defaults: omniglot", "must be a list"),
         ("defaults: [demo]", "has to extend one experiment"),
+        ("experiment: omniglot", "write `defaults: [omniglot]`"),
         ("seeds: 2", "has to extend one experiment"),
     ],
 )
