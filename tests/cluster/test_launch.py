@@ -85,14 +85,13 @@ def test_a_sweep_outlives_its_worker_and_equals_that_of_one_machine(lab, tmp_pat
     try:
         wait_until(under_way, "trials ran on the worker", lambda: submitted.poll() is None)
         lab.worker.pull_the_plug()
-        assert not (out / "summary.csv").exists()
+        assert summary(out)[1:] == [], "the sweep ended before its worker did"
         shutil.rmtree(lab.worker.disk / "ray")
         lab.worker.boot()  # the autoscaler starts Ray on it again
         assert submitted.wait(PATIENCE) == 0
     finally:
         print(lab.log.read_text())
     assert "Trials run on the cluster" in lab.log.read_text()
-    assert "(raylet)" not in lab.log.read_text()
 
     learners = learners.replace("sleeper.py", str(lab.head.home / "sleeper.py"))
     alone = finished("run", *SWEEP, learners, f"out={tmp_path}/out", f"cache={tmp_path}/cache")

@@ -48,12 +48,15 @@ def test_fifty_kills_lose_nothing(tmp_path):
         goal = now + 1 + draw.random() * (0.9 * whole - now) / (KILLS - kills.total())
         command.wait_until(lambda: sum(stored_steps(out).values()) >= goal, f"step {goal:.0f}")
 
+    def trained():
+        return (out / "summary.csv").exists() and summary(out) == summary(unbroken)
+
     while kills.total() < KILLS:
         with Command(*settings) as command:
             started = time.monotonic()
             if kills.total() == KILLS - 1:
                 (out / "summary.csv").unlink(missing_ok=True)
-                command.wait_until((out / "summary.csv").exists, "training had ended")
+                command.wait_until(trained, "training had ended")
                 moment = "driver, as it exported and reported"
             elif draw.random() < 0.3:
                 time.sleep(draw.random() * start_up)
