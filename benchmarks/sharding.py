@@ -62,7 +62,7 @@ def photos(count: int = 400) -> None:
 
 
 def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
-    """Memory of the driver and all of Ray's processes, which should not grow with the shard."""
+    """Memory of the driver and all of Ray's processes, which should not hold the shard."""
     with tempfile.TemporaryDirectory() as scratch, connect(cpus=CORES):
         for count in counts:
             root = write_thumbnails(Path(scratch), count)
