@@ -10,9 +10,12 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from unittest import mock
 
-DIE_WITH_PARENT = (  # PR_SET_PDEATHSIG, SIGKILL
-    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
-)
+DIE_WITH_PARENT = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
+if os.getppid() == int(os.environ["RAY_RAYLET_PID"]):  # else it died before that took hold
+    os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 def _nothing(*_: object, **__: object) -> None:

@@ -1,8 +1,11 @@
 """A patch of a name that Ray has moved fails loudly. One that Ray no longer reads would not."""
 
 import inspect
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,3 +44,14 @@ def test_ray_is_patched_in_no_other_file():
     sources = (p for folder in ("datasets", "orchestrator") for p in (ROOT / folder).rglob("*.py"))
     patching = [path.name for path in sources if re.search(r"mock\.patch\(", path.read_text())]
     assert patching == ["ray_patches.py"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
+@pytest.mark.parametrize("orphan", [False, True])
+def test_an_agent_does_not_start_once_its_raylet_has_died(orphan):
+    agent = [sys.executable, "-c", "print('started')"]
+    raylet = {"RAY_RAYLET_PID": str(os.getpid() + orphan)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", ray_patches.DIE_WITH_PARENT, *agent], env=os.environ | raylet
+    )
+    assert (b"started" in printed) != orphan

@@ -97,7 +97,11 @@ def wait_until_gone(processes):
             return True
 
     # Left alone, Ray's agents would give up after a minute.
-    wait_until(lambda: all(map(is_gone, processes)), "Ray's processes had ended", seconds=40)
+    try:
+        wait_until(lambda: all(map(is_gone, processes)), "Ray's processes had ended", seconds=40)
+    except AssertionError as error:
+        error.add_note(f"Left: {[each.cmdline()[:3] for each in processes if not is_gone(each)]}")
+        raise
 
 
 def stored_trials(out):
