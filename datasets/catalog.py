@@ -1,6 +1,5 @@
 """The way in: survey a data set without Ray, then load it through the cache."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Sequence
@@ -253,10 +252,9 @@ def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[DecodeJob], list[I
             ]
         )
 
-    return [DecodeJob(pictures[digest], transforms[digest]) for digest in order], list(
-        map(rows, classes)
-    )
+    jobs = [DecodeJob(pictures[digest], transforms[digest]) for digest in order]
+    return jobs, list(map(rows, classes))
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return short_hash(json.dumps(value, sort_keys=True))

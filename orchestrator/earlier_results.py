@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from metatrail.datasets.files.archives import short_hash
 from metatrail.orchestrator.report.analysis import comparisons
 from metatrail.orchestrator.report.page import report_files
 from metatrail.orchestrator.report.summary import write_summary
@@ -23,7 +24,7 @@ class Handover:
         self.results = [outcome for each in found for outcome in each.outcomes if outcome.finals]
         # Named by its results, so that going back and forth between two sweeps makes two copies.
         runs = [(trial.id, trial.created_ms) for each in self.results for trial in each.finals]
-        self.archive = f"{FOLDER}/{self.old and self.old.name}-{_short(repr(runs).encode())}"
+        self.archive = f"{FOLDER}/{self.old and self.old.name}-{short_hash(repr(runs))[:10]}"
 
     def displaces_results(self, new: Sweep) -> bool:
         kept = [study.finals for study in new.studies if not self.redone.keys() & study.finals]
@@ -121,8 +122,4 @@ def _contents(path: Path) -> str:
             digests.append(
                 (str(file.relative_to(path)), hashlib.file_digest(stream, "sha256").digest())
             )
-    return _short(repr(digests).encode())
-
-
-def _short(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:10]
+    return short_hash(repr(digests))[:10]
