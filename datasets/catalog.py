@@ -38,6 +38,7 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
     "mixed": ("domains.mixed", "online"),
     "omniglot": ("omniglot.omniglot", "few_shot"),
     "mini_imagenet": ("mini_imagenet.mini_imagenet", "few_shot"),
+    "cifar_fs": ("cifar.cifar_fs", "few_shot"),
     "sun": ("scenes.sun", "few_shot"),
     "places": ("scenes.places", "few_shot"),
     "regression": ("", "few_shot"),

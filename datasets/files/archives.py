@@ -6,8 +6,8 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Self
@@ -40,6 +40,7 @@ READ_ERRORS = (
 Name = tuple[str, ...]
 """A file's folders and its own name, from the root of a listing."""
 Files = dict[Name, Picture]
+Fill = Callable[[zipfile.ZipFile], None]
 
 
 def is_clutter(name: str) -> bool:
@@ -70,7 +71,8 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
         elif root.suffix.lower() == ".zip":
             entries = _zip_entries(root)
         else:
-            entries = _zip_entries(_repacked(root, cache))
+            copy = partial(_copy_tar, root, cache)
+            entries = _zip_entries(repacked(root.name, f"{root}:{stamp(root)}", cache, copy))
         found = list(islice(entries, MAX_FILES + 1))
     except READ_ERRORS as error:
         cause = str(error).splitlines()[0].rstrip(":")
@@ -203,31 +205,32 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def _repacked(tar: Path, cache: Path) -> Path:
-    """A tar has no index, so its files are copied once into a zip, which can be read anywhere."""
-    path = cache.absolute() / "archives" / short_hash(f"{tar}:{stamp(tar)}") / f"{tar.name}.zip"
+def repacked(title: str, version: str, cache: Path, fill: Fill) -> Path:
+    """A zip in the cache for images that no path leads to, filled once for each `version`."""
+    path = cache.absolute() / "archives" / short_hash(version) / f"{title}.zip"
     with locked(path):
-        if zipfile.is_zipfile(path):
-            return path
-        require_room(path.parent, tar.stat().st_size, f"Unpacking {tar.name}")
-        total = 0
-        with (
-            replacing(path) as draft,
-            tarfile.open(tar, tarinfo=_StrictHeader) as old,
-            zipfile.ZipFile(draft, "w") as new,
-        ):
-            for count, member in enumerate(old, 1):
-                _refuse_too_many(tar, count)
-                total += member.size
-                _refuse_oversize(tar, total, member.size)
-                require_room(path.parent, member.size + SPARE_BYTES, f"Unpacking {tar.name}")
-                name = member.name.encode(errors="backslashreplace").decode()
-                if member.isdir():
-                    new.mkdir(name)
-                elif member.issym():  # never followed; as an empty file it is reported by name
-                    new.writestr(name, b"")
-                elif member.islnk():
-                    new.writestr(name, new.read(member.linkname))
-                elif content := old.extractfile(member):
-                    new.writestr(name, content.read())
+        if not zipfile.is_zipfile(path):
+            with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+                fill(archive)
     return path
+
+
+def _copy_tar(tar: Path, cache: Path, new: zipfile.ZipFile) -> None:
+    """A tar has no index, and a zip can be read anywhere."""
+    require_room(cache, tar.stat().st_size, f"Unpacking {tar.name}")
+    total = 0
+    with tarfile.open(tar, tarinfo=_StrictHeader) as old:
+        for count, member in enumerate(old, 1):
+            _refuse_too_many(tar, count)
+            total += member.size
+            _refuse_oversize(tar, total, member.size)
+            require_room(cache, member.size + SPARE_BYTES, f"Unpacking {tar.name}")
+            name = member.name.encode(errors="backslashreplace").decode()
+            if member.isdir():
+                new.mkdir(name)
+            elif member.issym():  # never followed; as an empty file it is reported by name
+                new.writestr(name, b"")
+            elif member.islnk():
+                new.writestr(name, new.read(member.linkname))
+            elif content := old.extractfile(member):
+                new.writestr(name, content.read())

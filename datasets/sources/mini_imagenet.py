@@ -7,7 +7,7 @@ from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sharding.transforms import FILTERS
 from metatrail.datasets.sources import named
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.splits import PAPER_TEST, PAPER_TRAIN, held_out, split_like_paper
+from metatrail.datasets.splits import PAPER_TEST, PAPER_TRAIN, split_like_paper
 from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 FOLDER, IMAGES = "mini_imagenet", 60_000
@@ -28,8 +28,7 @@ PARTS = dict.fromkeys(VALIDATION.split(), "validation") | dict.fromkeys(TEST.spl
 
 def mini_imagenet(request: Request) -> Listing:
     classes, notes = _classes(request)
-    split = [held_out(each, PARTS[each.name]) if each.name in PARTS else each for each in classes]
-    split, facts = identified(split, request.cache)
+    split, facts = identified(named.standard_split(classes, PARTS), request.cache)
     return Listing(split, notes=notes, facts=facts)
 
 
@@ -62,9 +61,7 @@ def _classes(request: Request) -> tuple[list[ImageClass[Picture]], list[str]]:
         classes = _from_tables(files) or classes
     if lacking := sorted(PARTS.keys() - {each.name for each in classes}):
         raise named.missing(request, FOLDER, f"{ADVICE}. Not found: {some(lacking)}")
-    count = sum(len(each.train) for each in classes)
-    note = f"This copy of miniImageNet has {count:,} images, not the usual {IMAGES:,}."
-    return classes, [] if count == IMAGES else [note]
+    return classes, named.incomplete("miniImageNet", classes, IMAGES)
 
 
 def _from_tables(files: Files) -> list[ImageClass[Picture]]:

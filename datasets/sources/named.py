@@ -1,25 +1,27 @@
 """What the readers of named photo sets share: finding the files, packed or not."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from metatrail.datasets.files.archives import Files, is_archive, is_image, list_files
 from metatrail.datasets.files.downloads import Remote, fetch, places
 from metatrail.datasets.specs import DataError
+from metatrail.datasets.splits import held_out
 from metatrail.datasets.types import ImageClass, Picture, Request
 
 
-def gather(request: Request, folder: str, otherwise: Remote | str) -> Files:
+def gather(request: Request, folder: str, otherwise: Remote | str, bundle: str = "") -> Files:
     """The files of a data set's folder. Its archives are opened if no image lies unpacked.
 
-    Without any images, `otherwise` is downloaded or, if it is text, says what to put there.
+    A `bundle` is a file that holds the images. Without any images, `otherwise` is downloaded or,
+    if it is text, says what to put there.
     """
     for place in places(request, folder):
         files = list_files(place, request.cache)[0] if place.is_dir() else {}
-        if not images_in(files):
+        if not (images_in(files) or called(files, bundle)):
             for name in [name for name in files if is_archive(name[-1])]:
                 files |= list_files(place.joinpath(*name), request.cache)[0]
-        if images_in(files):
+        if images_in(files) or called(files, bundle):
             return files
     if isinstance(otherwise, Remote):
         return list_files(fetch(request, folder, otherwise), request.cache)[0]
@@ -53,3 +55,17 @@ def by_label(labelled: Iterable[tuple[str, Picture]]) -> list[ImageClass[Picture
 def by_folder(files: Files) -> list[ImageClass[Picture]]:
     """A class for each folder name. Folders above it, such as train and test, are merged."""
     return by_label((name[-2], each) for name, each in images_in(files).items() if len(name) > 1)
+
+
+def standard_split(
+    classes: list[ImageClass[Picture]], parts: Mapping[str, str]
+) -> list[ImageClass[Picture]]:
+    """`parts` says which classes are for `validation` and `test`. The others are for training."""
+    return [held_out(each, parts[each.name]) if each.name in parts else each for each in classes]
+
+
+def incomplete(title: str, classes: list[ImageClass[Picture]], usual: int) -> list[str]:
+    """A note for the results, if this copy has another number of images than published ones."""
+    count = sum(len(part) for each in classes for part in each.parts)
+    note = f"This copy of {title} has {count:,} images, not the usual {usual:,}."
+    return [] if count == usual else [note]

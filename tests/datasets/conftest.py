@@ -1,6 +1,6 @@
 import pytest
 
-from metatrail.datasets.sources import domains, omniglot, rainbow
+from metatrail.datasets.sources import cifar, domains, omniglot, rainbow
 
 
 @pytest.fixture
@@ -17,6 +17,7 @@ def root(tmp_path):
 def no_mirrors(monkeypatch):
     """No test reaches a real data set's host, even when a reader is broken."""
     named = {
+        cifar: ("BINARY",),
         omniglot: ("BACKGROUND", "EVALUATION"),
         domains: ("FLOWERS", "FLOWER_LABELS", "AIRCRAFT"),
     }

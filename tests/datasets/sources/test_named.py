@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 from collections import defaultdict
 
@@ -14,7 +15,7 @@ from sample_data import load_without_ray, noise, pack, write, write_classes
 from scipy.io import savemat
 
 from metatrail.datasets.catalog import SOURCES, survey
-from metatrail.datasets.sources import mini_imagenet, rainbow
+from metatrail.datasets.sources import cifar, mini_imagenet, rainbow
 from metatrail.datasets.specs import DataError, DataSpec
 
 
@@ -99,6 +100,40 @@ def test_mini_imagenet_reads_folders_and_tables_alike(root, tmp_path, cache):
         write(tmp_path / f"other/mini_imagenet/{split}.csv", "\n".join(["filename,label", *part]))
     tables = named("mini_imagenet", tmp_path / "other", cache, size=32)
     assert tables.fingerprint == folders.fingerprint
+
+
+def test_cifar_fs_reads_folders_and_the_official_binary_files_alike(root, tmp_path, cache):
+    classes = sorted([*cifar.PARTS, "apple", "bear", "train"])
+    binary = tmp_path / "work/cifar-100-binary"
+    write(binary / "fine_label_names.txt", "\n".join(classes) + "\n\n")
+    for split, count in (("train", 2), ("test", 1)):
+        records = []
+        for label, name in enumerate(classes):
+            for index in range(count):
+                image = noise(f"{split}/{name}/{index}", (32, 32))
+                write(root / f"cifar100/{split}/{name}/{index}.png", image)
+                records += [bytes([19, label]), *(band.tobytes() for band in image.split())]
+        write(binary / f"{split}.bin", b"".join(records))
+    shutil.copytree(binary, tmp_path / "cut/cifar100")
+    pack(tmp_path / "work", tmp_path / "packed/cifar100/cifar-100-binary", "gztar")
+
+    def content(data_root):
+        surveyed = named("cifar_fs", data_root, cache)
+        assert class_counts(surveyed) == [3, 16, 20] and "117 images" in surveyed.notes[0]
+        data = load_without_ray(surveyed, cache)
+        return {
+            (each.name, part, data.inputs[row].tobytes())
+            for each in data.classes
+            for part, rows in enumerate(each.parts)
+            for row in rows
+        }
+
+    found = content(tmp_path / "packed")
+    assert found == content(root)
+    assert ("whale", 2, noise("test/whale/0", (32, 32)).tobytes()) in found
+    write(tmp_path / "cut/cifar100/test.bin", bytes(5000))
+    with pytest.raises(DataError, match=r"test\.bin is cut off"):
+        named("cifar_fs", tmp_path / "cut", cache)
 
 
 def test_no_filter_trains_on_an_image_that_another_tests_on(root, cache, monkeypatch):
