@@ -1,7 +1,7 @@
 # Later entries win, and the user's settings come last. docs/configuration.md explains every key.
 defaults:
   - _self_
-  - search: sobol
+  - search: climb
   - experiment: demo
   - recipe: null  # modern if a learner asks for it, and else plain
   - budget: quick

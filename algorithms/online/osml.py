@@ -81,12 +81,14 @@ class OSML:
     def search(self, graph: Graph, previous: Pathway, task: Task, key: Key) -> Weights:
         """Eq. 5, on a copy of the graph with a novel block in each layer. `L.mix` holds the o."""
         network = self.setup.network
-        weights = graph[-1][0]["weights"] if self.setup.shared_head else self.setup.new_head(key)
+        weights = graph[-1][0]["weights"] if self.setup.shared_head else {}
         for layer, blocks in enumerate(graph[: network.depth]):
             novel = self.novel_block(blocks[previous[layer]]["weights"], layer, key / layer)
             wide = side_by_side([*(block["weights"] for block in blocks), novel])
             weights = weights | wide | {f"{layer}.mix": network.zeros(len(blocks) + 1)}
 
+        # Through a head that knows nothing, no block would look better than another.
+        weights = weights | self.setup.own_head(weights, task, key)
         copy = trainable(weights)
         rates = {name: self.beta2 if name.endswith(".mix") else self.beta1 for name in weights}
         for step in range(self.search_steps):

@@ -6,7 +6,7 @@ when:
   kind=online:
     training: {batch_size: 25, finetune_steps: 300, finetune_batch_size: 50}
     learner:
-      all: {meta_steps: 100, search_steps: 50, margin: 0.5, inner_steps: 5, second_order: true}
+      all: {meta_steps: 100, search_steps: 50, inner_steps: 5, second_order: true}
       osml_plus: {meta_steps: 1000}
   kind=few_shot:
     training: {steps: 60000, validation_episodes: 200, test_episodes: 2000, variant_episodes: 600}

@@ -3,7 +3,7 @@ note: "Budget smoke: a check that things run. These numbers are not comparable w
 search: {trials: 2}
 seeds: 1
 network: {width: 8}
-learner: {all: {meta_steps: 2, search_steps: 2, margin: 0.0, inner_steps: 1, hidden: 8}}
+learner: {all: {meta_steps: 2, search_steps: 2, inner_steps: 1, hidden: 8}}
 when:
   kind=online:
     most_tasks: 4

@@ -17,5 +17,5 @@ when:
     training: {finetune_steps: 100}
     learner:
       all: {beta3: 0.015, beta5: 0.008, meta_steps: 8, meta_batch: 2}
-      osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4, search_steps: 5, margin: 0.05}
+      osml: {beta3: 0.006, beta4: 0.001, beta5: 0.006, meta_steps: 4}
       osml_plus: {beta3: 0.003, meta_steps: 150, meta_batch: 4, task_images: 16}

@@ -21,10 +21,11 @@ class Section(BaseModel):
 
 
 class Search(Section):
-    method: Literal["sobol", "grid", "optuna"]
+    method: Literal["climb", "sobol", "grid", "optuna"]
     trials: Annotated[int, Field(ge=1, le=MOST_TRIALS)] | None  # None: the whole grid
     rungs: list[Annotated[float, Field(gt=0, lt=1)]]
     keep: Annotated[float, Field(gt=0, le=1)]
+    cooldown: Annotated[float, Field(ge=0, le=0.5)]
     points: Annotated[int, Field(ge=2, le=100)]
 
 

@@ -41,7 +41,9 @@ class Halving:
                 bisect.insort(ranked, score)
                 if rung + 1 == len(self.rungs):
                     continue
-                if score > -math.inf and ahead < max(1, int(len(ranked) * self.keep)):
+                # Rounded down, the third trial would have to lead at its first, noisy score.
+                places = max(1, int(len(ranked) * self.keep + 0.5))
+                if score > -math.inf and ahead < places:
                     self.entrants[rung + 1].append(trial)
                     yield trial, self.rungs[rung + 1]
                 else:

@@ -70,7 +70,7 @@ class StudyPlan:
         self.candidates = [] if search.trials == 1 else searchers.up_front(learner, search)
         at_share = (min(m for m in spec.milestones if m >= r * spec.steps) for r in search.rungs)
         self.halving = Halving(sorted({*at_share, spec.steps}), search.keep)
-        self.begun, self.exhausted = False, search.method != "optuna"
+        self.begun, self.exhausted = False, search.method in ("sobol", "grid")
 
     @property
     def finals(self) -> list[QueuedTrial]:
@@ -126,8 +126,11 @@ class StudyPlan:
         return changed(self.spec, learner=learner, **changes)
 
     def enter(self, candidates: list[Options]) -> None:
+        rungs = tuple(self.halving.rungs[:-1])
+        length = round(self.experiment.search.cooldown * self.spec.steps)
+        cooldowns = dict.fromkeys(rungs, length) if length and self.spec.is_annealed else {}
         for options in candidates:
-            spec, rungs = self.with_options(options), tuple(self.halving.rungs[:-1])
+            spec = self.with_options(options, cooldowns=cooldowns)
             if spec.id not in self.queue.entries:
                 self.queue.enrol(spec, self.learner.source, rungs, priority=len(self.study.search))
                 self.study.search.append(spec.id)
@@ -144,7 +147,7 @@ class StudyPlan:
                     queue.allow(trial_id, until)
             if self.exhausted or len(halving.scores[0]) < len(study.search):
                 break
-            self.ask_optuna()
+            self.ask_for_more()
         if not (halving.settled and self.exhausted):
             return
         study.winner = halving.winner
@@ -154,12 +157,11 @@ class StudyPlan:
             cause = cause_of(queue.entries[study.search[0]])
             study.problem = f"No trial of the search reached its end. The first {cause}"
 
-    def ask_optuna(self) -> None:
+    def ask_for_more(self) -> None:
         entered = len(self.study.search)
         options = [self.queue.entries[each].spec.learner.options for each in self.study.search]
-        if (left := (self.experiment.search.trials or 0) - entered) > 0:
-            tried = list(zip(options, self.halving.scores[0], strict=True))
-            self.enter(searchers.suggested(self.learner, tried, min(left, searchers.OPTUNA_BATCH)))
+        tried = list(zip(options, self.halving.scores[0], strict=True))
+        self.enter(searchers.following(self.learner, self.experiment.search, tried))
         self.exhausted = len(self.study.search) == entered
 
     def start_finals(self, options: Options) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from metatrail.orchestrator.config.learners import LearnerConfig
 from metatrail.orchestrator.config.schema import MOST_TRIALS, Search
@@ -11,24 +11,88 @@ from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.storage.schema import Options, Range, Value
 
 OPTUNA_START, OPTUNA_BATCH = 8, 4  # quasi-random trials first; then so many at a time
+STRIDES = (1 / 4, 1 / 8, 1 / 16)  # of a climb, as shares of a range
+
+Tried = Sequence[tuple[Options, float]]
+"""The trials so far, with their scores at the first rung."""
 
 
 def up_front(learner: LearnerConfig, search: Search) -> list[Options]:
     """The trials that depend on no result: the defaults, the paper's values, then the rest."""
     defaults, space = learner.spec.options, learner.space
     known = [inside(defaults, defaults, space)]
+    if search.method != "grid":
+        known.append(inside(defaults | learner.paper, defaults, space))
+    drawn: Iterable[Options]
     if search.method == "grid":
         drawn = grid(defaults, space, search)
+    elif search.method == "climb":
+        drawn = climbed(learner, [(defaults | known[0], 0.0)])
     else:
-        known.append(inside(defaults | learner.paper, defaults, space))
         drawn = sobol(defaults, space, search.trials or 1)
     count = min(search.trials or 1, OPTUNA_START) if search.method == "optuna" else search.trials
-    found: dict[tuple[Value, ...], Options] = {}
-    for point in itertools.chain(known, drawn):
-        found.setdefault(tuple(point.values()), defaults | point)
-        if len(found) == count:
-            break
-    return list(found.values())
+    points = (defaults | point for point in itertools.chain(known, drawn))
+    return list(itertools.islice(untried(points, []), count))
+
+
+def following(learner: LearnerConfig, search: Search, tried: Tried) -> list[Options]:
+    """The next trials. They are a function of `tried`, so a resumed search repeats them."""
+    left = (search.trials or 0) - len(tried)
+    if left <= 0:
+        return []
+    if search.method == "climb":
+        return climbed(learner, tried)[:left]
+    return suggested(learner, tried, min(left, OPTUNA_BATCH))
+
+
+def untried(points: Iterable[Options], tried: Tried) -> Iterator[Options]:
+    seen = {frozenset(options.items()) for options, _ in tried}
+    for point in points:
+        if frozenset(point.items()) not in seen:
+            seen.add(frozenset(point.items()))
+            yield point
+
+
+def climbed(learner: LearnerConfig, tried: Tried) -> list[Options]:
+    """Compass search: the best trial with one option raised, and with it lowered.
+
+    A few points spread over a whole space all lie far from its best, in one option or another.
+    They are drawn only where there is no slope to climb.
+    """
+    defaults, space = learner.spec.options, learner.space
+    best, score = max(tried, key=lambda trial: trial[1])
+    least_varied = sorted(space, key=lambda name: len({options[name] for options, _ in tried}))
+    count = max(2, len(tried) // 4)  # a long search keeps more workers busy
+    found: list[Options] = []
+    for stride, name in itertools.product(STRIDES if score > -math.inf else (), least_varied):
+        seen = [options[name] for options, _ in tried if options | {name: best[name]} == best]
+        seen += [options[name] for options in found if options | {name: best[name]} == best]
+        values = neighbours(best[name], stride, space[name], defaults[name])
+        found += [best | {name: x} for x in values if not any(same(x, each) for each in seen)]
+        if len(found) >= count:
+            return found
+    anywhere = (defaults | point for point in sobol(defaults, space, len(tried) + count))
+    return found or list(itertools.islice(untried(anywhere, tried), count))
+
+
+def neighbours(value: Value, stride: float, bounds: Range, default: Value) -> list[Value]:
+    if bounds.values:
+        place = bounds.values.index(value)
+        return [bounds.values[n] for n in (place + 1, place - 1) if 0 <= n < len(bounds.values)]
+    assert bounds.low is not None and bounds.high is not None
+    low, high, number = bounds.low, bounds.high, float(value)
+    if bounds.log:
+        moved = [number * (high / low) ** share for share in (stride, -stride)]
+    else:
+        moved = [number + (high - low) * share for share in (stride, -stride)]
+    return [like(default, min(max(float(f"{x:.3g}"), low), high)) for x in moved]
+
+
+def same(first: Value, second: Value) -> bool:
+    """But for rounding, as after a step up and a step down."""
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=0.02)
+    return first == second
 
 
 def inside(options: Options, defaults: Options, space: dict[str, Range]) -> Options:
@@ -84,10 +148,7 @@ def grid(defaults: Options, space: dict[str, Range], search: Search) -> Iterator
     return (dict(zip(space, values, strict=True)) for values in itertools.product(*axes))
 
 
-def suggested(
-    learner: LearnerConfig, tried: Sequence[tuple[Options, float]], count: int
-) -> list[Options]:
-    """Optuna's next trials. They are a function of `tried`, so a resumed search repeats them."""
+def suggested(learner: LearnerConfig, tried: Tried, count: int) -> list[Options]:
     import optuna
     from optuna import distributions
 

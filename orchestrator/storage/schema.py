@@ -99,6 +99,7 @@ class TrialSpec(Record):
     training: OnlineTraining | FewShotTraining
     data: DataFacts
     pretrained: str | None = None  # id of the stage whose weights start every block
+    cooldowns: dict[int, int] = {}  # by rung: steps that a copy takes before it is scored
 
     @cached_property
     def id(self) -> str:
@@ -113,6 +114,11 @@ class TrialSpec(Record):
             return self.training.steps
         assert self.data.spec.tasks is not None
         return self.data.spec.tasks
+
+    @property
+    def is_annealed(self) -> bool:
+        cosine = isinstance(self.training, FewShotTraining) and self.training.schedule == "cosine"
+        return cosine and bool(self.learner.annealed)
 
     @property
     def milestones(self) -> list[int]:

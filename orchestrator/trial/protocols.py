@@ -174,7 +174,8 @@ class FewShotProtocol:
                 metrics = {name: float(value) for name, value in metrics.items()}
         if not at_point:
             return Stepped(state, None, metrics)
-        scores = {shape: self.validate(state, {}, shape) for shape in self.shapes}
+        cooled = self.cooled(state, progress.step + 1, key / "cooldown")
+        scores = {shape: self.validate(cooled, {}, shape) for shape in self.shapes}
         name, sign = ("mse", -1) if self.spec.data.regression else ("accuracy", 1)
         mean = fmean(scores.values())
         found = {f"validation_{name}/{shape}": sign * score for shape, score in scores.items()}
@@ -184,12 +185,23 @@ class FewShotProtocol:
         episodes = self.sampler.training(key / "episodes", self.training.meta_batch)
         return self.network.augment.episodes(episodes, key / "augment")
 
-    def annealed(self, step: int) -> Any:
-        if self.training.schedule == "constant":
+    def annealed(self, step: int, share: float = 1.0) -> Any:
+        if not self.spec.is_annealed:
             return self.learner
-        share = (1 + math.cos(math.pi * step / self.training.steps)) / 2
+        share *= (1 + math.cos(math.pi * step / self.training.steps)) / 2
         rates = {name: getattr(self.learner, name) * share for name in self.spec.learner.annealed}
         return replace(self.learner, **rates)
+
+    def cooled(self, state: State, step: int, key: Key) -> State:
+        """At a rung, the state once its rates have fallen to zero, as they will by the end.
+
+        Until then a high rate scores worse than it deserves, and would be stopped.
+        """
+        length = self.spec.cooldowns.get(step, 0)
+        for n in range(length):
+            learner = self.annealed(step, 1 - n / length)
+            state, _ = learner.learn(state, self.lesson(key / n), key / n / "learn")
+        return state
 
     def score(
         self,

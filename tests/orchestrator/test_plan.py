@@ -10,6 +10,7 @@ from toy_problems import drive, toy_config, toy_data, toy_plan, toy_survey
 
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.preflight import checks
+from metatrail.orchestrator.search import searchers
 from metatrail.orchestrator.search.halving import Halving
 from metatrail.orchestrator.storage.schema import Point, Progress
 from metatrail.orchestrator.trial.messages import Update
@@ -68,7 +69,7 @@ def test_the_search_opens_with_the_defaults_and_the_papers_values(tmp_path):
     assert second.options.items() >= learner.paper.items()
 
 
-@pytest.mark.parametrize("method", ["sobol", "grid", "optuna"])
+@pytest.mark.parametrize("method", ["climb", "sobol", "grid", "optuna"])
 def test_neither_workers_nor_interruptions_change_a_sweep(tmp_path, method):
     settings = [f"search={method}", "search.trials=12", "search.points=11"]
     expected = picture(run(tmp_path / "alone", *settings)[0])
@@ -79,6 +80,56 @@ def test_neither_workers_nor_interruptions_change_a_sweep(tmp_path, method):
             driving = {"workers": random.integers(1, 6), "random": random, "stop_after": stop_after}
             plan, _ = run(folder, *settings, **driving)
         assert picture(plan) == expected
+
+
+def searched(learner, search, score):
+    """The options that a search tries, when each gets `score(options)` at once."""
+    tried, batch = [], searchers.up_front(learner, search)
+    while batch:
+        tried += [(options, score(options)) for options in batch]
+        batch = searchers.following(learner, search, tried) if search.method == "climb" else []
+    return tried
+
+
+def ftml_search(*overrides):
+    experiment = toy_config(["ftml"], *overrides).experiments[0]
+    return experiment.learners[0], experiment.search
+
+
+def test_climbing_comes_nearer_to_the_best_rates_than_points_spread_over_the_space():
+    random, found = np.random.default_rng(0), {"climb": [], "sobol": []}
+    searches = {method: ftml_search(f"search={method}") for method in found}
+    learner = searches["climb"][0]
+    for _ in range(50):
+        best = {name: learner.spec.options[name] * random.lognormal() for name in learner.space}
+
+        def score(options, best=best):
+            return -sum(math.log(options[name] / best[name]) ** 2 for name in best)
+
+        for method, scores in found.items():
+            tried = searched(*searches[method], score)
+            assert len(tried) == 8
+            scores.append(max(score for _, score in tried))
+    assert np.mean(found["climb"]) > 0.6 * np.mean(found["sobol"])
+
+
+@pytest.mark.parametrize("score", [lambda options: -math.inf, lambda options: options["beta3"]])
+def test_a_long_climb_spends_its_whole_budget_on_distinct_trials_within_the_bounds(score):
+    listed = "learner.ftml.space.inner_steps.values=[1,2,3]"
+    learner, search = ftml_search("search.trials=60", listed)
+    tried = [options for options, _ in searched(learner, search, score)]
+    assert len({frozenset(options.items()) for options in tried}) == len(tried) == 60
+    assert all(x | searchers.inside(x, x, learner.space) == x for x in tried)
+    fewer = searched(learner, search.model_copy(update={"trials": 23}), score)
+    assert [options for options, _ in fewer] == tried[:23]
+
+
+def test_the_second_best_of_three_goes_on():
+    halving, scores = Halving([1, 2], keep=0.5), {"a": 53.9, "b": 11.1, "c": 48.7, "d": 35.8}
+    for trial in scores:
+        halving.enter(trial)
+    decisions = halving.judge(lambda trial, step: scores[trial] if step == 1 else None)
+    assert dict(decisions) == {"a": 2, "b": None, "c": 2, "d": None}
 
 
 def test_more_trials_seeds_and_learners_run_only_what_is_new(tmp_path):
