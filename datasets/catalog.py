@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metatrail.datasets.files.archives import short_hash, some
+from metatrail.datasets import holdout
+from metatrail.datasets.files import levels
+from metatrail.datasets.files.archives import short_hash
 from metatrail.datasets.files.duplicates import without_copies
 from metatrail.datasets.files.near_copies import KEEP, without_near_copies
-from metatrail.datasets.resolve import Fit, fit_episodes, fit_stream
+from metatrail.datasets.files.similarity import blank
 from metatrail.datasets.sharding import backbone
 from metatrail.datasets.sharding.decoding import DecodeJob
 from metatrail.datasets.sharding.shards import Shard, file_stamps
 from metatrail.datasets.sources import regression
-from metatrail.datasets.specs import DataError, DataSpec, Kind
-from metatrail.datasets.splits import split_images
-from metatrail.datasets.types import Data, ImageClass, Item, Listing, Picture, Request
+from metatrail.datasets.specs import DataError, DataSpec, Kind, Reading, some
+from metatrail.datasets.types import Data, ImageClass, LeftOut, Listing, Picture, Request
 
 __all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "screened", "survey"]
 
@@ -42,7 +43,7 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
     "sun": ("scenes.sun", "few_shot"),
     "places": ("scenes.places", "few_shot"),
     "regression": ("", "few_shot"),
-    "folder": ("own.folder.folder", None),
+    "folder": ("own.listing.folder", None),
 }
 
 
@@ -68,6 +69,7 @@ class Survey:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # to be shown wherever results are
     facts: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
     origin: str = ""  # the name of the user's folder, or else of the source
     unscreened: "Unscreened | None" = field(default=None, repr=False)
     listing: Listing = field(default_factory=lambda: Listing([]), repr=False)
@@ -77,6 +79,23 @@ class Survey:
     @property
     def shard_bytes(self) -> int:
         return self.shard.file_bytes if self.shard else 0
+
+    @property
+    def account(self) -> list[str]:
+        """Where the labels and splits came from, and what was left out."""
+        listing = self.listing
+        if not listing.own:
+            return list(map(str, self.left_out))
+        unit = "images" if self.kind == "online" else "classes"
+        ours = f"held out by Metatrail, from the training {unit}"
+        splits = f"from {listing.splits_from}; any that is lacking is {ours}"
+        return [
+            f"Labels: from {listing.labels_from}.",
+            f"Splits: {splits if listing.splits_from else ours}.",
+            *[f"Groups: from {listing.groups_from}."] * bool(listing.groups_from),
+            *map(str, self.left_out),
+            *listing.warnings,
+        ]
 
     def shortened(self, most_tasks: int) -> "Survey":
         tasks = {"tasks": min(most_tasks, self.spec.tasks or most_tasks)}
@@ -105,6 +124,9 @@ def survey(
         )
     if spec.near_copies != "once" and spec.source != "folder":
         raise DataError(f"{spec.source} keeps its standard images: leave data.near_copies unset.")
+    reading = (key for key, x in Reading.model_fields.items() if getattr(spec, key) != x.default)
+    if spec.source != "folder" and (key := next(reading, None)):
+        raise DataError(f"data.{key} is for your own images: leave it unset for {spec.source}.")
     if spec.size and spec.size > MAX_SIZE:
         raise DataError(f"data.size={spec.size} is over the limit of {MAX_SIZE} pixels.")
     if spec.source == "regression":
@@ -127,17 +149,21 @@ def screened(survey: Survey, cache: Path) -> Survey:
     size = survey.preprocessing.get("size")
     if size and size < min(listing.size, np.median(thumbnails["side"])):
         notes.append(f"Images are shrunk to {size} pixels.")
+    pictures = [job.picture for job in survey.shard.jobs]
+    if flat := blank(thumbnails).tolist():
+        found = f"Blank images, which are used ({len(flat):,}): {some(pictures[i] for i in flat)}."
+        listing = replace(listing, warnings=[*listing.warnings, found])
     if asked.near_copies == "keep":
         notes.append("Near-copies were not looked for. Any that there are raise these scores.")
-        return replace(survey, notes=notes, unscreened=None)
-    pictures = [job.picture for job in survey.shard.jobs]
-    rows, note, facts = without_near_copies(rows, thumbnails, pictures)
-    listing = replace(listing, facts=listing.facts + facts)
+        return replace(survey, listing=listing, notes=notes, unscreened=None)
+    rows, note, copies = without_near_copies(rows, thumbnails, pictures)
+    listing = replace(listing, left_out=listing.left_out + copies)
     notes += [note] if note else []
     try:
         return _fitted(replace(survey, listing=listing, notes=notes, unscreened=None), asked, rows)
     except DataError as error:
-        raise DataError(f"{' '.join(facts)} {KEEP}\n{error}") from None
+        cause = "\n".join([*map(str, copies), error.cause])
+        raise DataError(cause, [*error.choices, KEEP]) from None
 
 
 def needs_ray(survey: Survey, cache: Path) -> bool:
@@ -153,24 +179,24 @@ def load(survey: Survey, cache: Path) -> Data:
     # Files that differ, say in their metadata, can hold one image. Only decoding shows it.
     pictures = [job.picture for job in survey.shard.jobs for _ in job.transforms]
     rows, copies = without_copies(survey.rows, marks.tolist().__getitem__, pictures.__getitem__)
+    groups = _groups(survey.shard.jobs)
     if copies:
         pairs = some(sorted({f"{pictures[a]} = {pictures[b]}" for a, b in copies}), 20)
         found = f"Different files that hold the same image, each used once: {pairs}."
         try:
-            _fit(survey.spec, survey.kind, rows, survey.listing)
+            holdout.fitted(survey.spec, survey.kind, rows, groups, survey.listing)
         except DataError as error:
             raise DataError(f"{found}\n{error}") from None
         logging.getLogger(__name__).warning(found)
-    return Data(inputs, rows, survey.listing.ordered, survey.shared_labels)
-
-
-def _fit(spec: DataSpec, kind: Kind, classes: Sequence[ImageClass[Any]], listing: Listing) -> Fit:
-    return fit_stream(spec, classes) if kind == "online" else fit_episodes(spec, classes, listing)
+    return Data(
+        inputs, rows, survey.listing.ordered, survey.shared_labels, groups=_numbered(groups)
+    )
 
 
 def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Survey:
-    # Settings are refused before a backbone is fetched.
-    _fit(spec, kind, _split(listing.classes, kind, listing), listing)
+    jobs, rows = _placed(listing.classes)
+    if spec.backbone:  # settings are refused before it is fetched
+        holdout.arranged(spec, kind, rows, _groups(jobs), listing)
     size = spec.size or listing.size
     preprocessing: dict[str, Any] = {"size": size, "grey": listing.grey, "invert": listing.invert}
     shape: tuple[int, ...] = (size, size, 1 if listing.grey else 3)
@@ -188,9 +214,16 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     elif size != listing.size and not listing.own:
         change = "shrunk" if size < listing.size else "enlarged"
         notes.append(f"Images are {change} to {size} pixels from the usual {listing.size}.")
-    spec, for_workers = spec.model_copy(update={"size": size}), for_workers.copy()
-    for_workers["thumbnails"] = listing.own
-    jobs, rows = _placed(listing.classes)
+    ranges = levels.ranges_for([job.picture for job in jobs], spec.levels, known={})
+    if spec.levels and not ranges:
+        raise DataError("data.levels is for images of over 8 bits, and none is: leave it unset.")
+    if ranges:
+        preprocessing = preprocessing | {"levels": ranges}
+    if own_ranges := {kind: each for kind, each in ranges.items() if each != levels.FULL[kind]}:
+        recipe = recipe | {"levels": own_ranges}
+        listing = replace(listing, warnings=[*listing.warnings, levels.in_words(own_ranges)])
+    for_workers = for_workers | {"thumbnails": listing.own, "levels": ranges}
+    spec = spec.model_copy(update={"size": size})
     content = [VERSION, recipe, [(job.picture.digest, job.transforms) for job in jobs]]
     count = sum(len(job.transforms) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
@@ -213,23 +246,36 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
 def _fitted(survey: Survey, asked: DataSpec, rows: list[ImageClass[int]]) -> Survey:
     """The survey with all that follows from the images that it uses."""
     assert survey.shard is not None
-    kind, listing = survey.kind, survey.listing
-    rows = _split(rows, kind, listing)
-    fit = _fit(asked, kind, rows, listing)
+    kind, listing, groups = survey.kind, survey.listing, _groups(survey.shard.jobs)
+    rows, fit, left_out = holdout.arranged(asked, kind, rows, groups, listing)
+    facts = fit.facts + listing.facts
+    if listing.own and kind == "few_shot":
+        facts.append(f"Validation classes: {some((c.name for c in rows if c.validation), 20)}.")
+        facts.append(f"Test classes: {some((c.name for c in rows if c.test), 20)}.")
+    content = [survey.shard.key, kind, rows, listing.ordered]
     return replace(
         survey,
-        spec=fit.spec,
-        fingerprint=_digest([survey.shard.key, kind, rows, listing.ordered]),
+        spec=fit.spec.as_stored(),
+        fingerprint=_digest([*content, _numbered(groups)] if groups else content),
         outputs=fit.outputs,
         classes=fit.classes,
         shared_labels=fit.shared_labels,
-        facts=fit.facts + listing.facts,
+        facts=facts,
+        left_out=listing.left_out + left_out,
         rows=rows,
     )
 
 
-def _split(classes: list[ImageClass[Item]], kind: Kind, listing: Listing) -> list[ImageClass[Item]]:
-    return list(map(split_images, classes)) if listing.own and kind == "online" else classes
+def _groups(jobs: Sequence[DecodeJob]) -> list[str]:
+    """For each row, if any two share one. An image without a group is one by itself."""
+    groups = [job.picture.group or job.picture.digest for job in jobs]
+    return groups if len(set(groups)) < len(groups) else []
+
+
+def _numbered(groups: list[str]) -> list[int]:
+    """Workers have no need of a patient's name."""
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(group, len(numbers)) for group in groups]
 
 
 def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[DecodeJob], list[ImageClass[int]]]:

@@ -32,7 +32,8 @@ def _image_sheet(survey: Survey) -> Figure:
     assert survey.shard is not None
     jobs = [(job.picture, transform) for job in survey.shard.jobs for transform in job.transforms]
     # A backbone's features cannot be shown, so its images are.
-    plain = {"size": survey.listing.size, "grey": False, "invert": False}
+    plain: dict[str, object] = {"size": survey.listing.size, "grey": False, "invert": False}
+    plain["levels"] = survey.preprocessing.get("levels", {})
     preprocessing = plain if survey.spec.backbone else survey.preprocessing
     samples = _samples(survey)
     columns = max(len(classes) for _, classes in samples)

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from metatrail.datasets.files.archives import some
-from metatrail.datasets.specs import DataError, DataSpec
+from metatrail.datasets.specs import DataError, DataSpec, some
 from metatrail.datasets.types import ImageClass, Listing
 
 WAYS = 5
 SPLITS = ("training", "validation", "test")
 Classes = Sequence[ImageClass[Any]]
+Sizes = list[tuple[ImageClass[Any], int]]
 
 
 class Fit(NamedTuple):
@@ -35,12 +36,13 @@ def grouped(classes: Classes) -> list[list[ImageClass[Any]]]:
     return list(groups.values())
 
 
-def fit_stream(spec: DataSpec, classes: Classes) -> Fit:
+def fit_stream(spec: DataSpec, classes: Classes, has_groups: bool = False) -> Fit:
     _refuse_unused(spec, "an online stream", "shots", "queries", "test_ways", "test_shots")
-    if small := [each for each in classes if not all(each.parts)]:
+    if small := [(each, _count(each)) for each in classes if not all(each.parts)]:
         raise DataError(
-            f"Too few distinct images in {_counted(small)}.\nIn a stream a class needs some to "
-            "train, to validate and to test on. Add images, or remove these classes."
+            f"Too few distinct {'groups' if has_groups else 'images'} in {_counted(small)}.\nIn a "
+            "stream a class needs some to train, to validate and to test on. Add images, or remove "
+            "these classes."
         )
     groups = grouped(classes)
     if lone := [group[0].title for group in groups if len(group) < 2]:
@@ -81,19 +83,22 @@ def fit_stream(spec: DataSpec, classes: Classes) -> Fit:
     return Fit(filled, max(sizes), facts, shared_labels=shared)
 
 
-def fit_episodes(spec: DataSpec, classes: Classes, listing: Listing) -> Fit:
+def fit_episodes(
+    spec: DataSpec, classes: Classes, listing: Listing, groups: list[int] | None = None
+) -> Fit:
+    """An episode takes one image of a group, so `groups` says how many each class has."""
     _refuse_unused(spec, "few-shot episodes", "tasks", "samples")
     shots = spec.shots or 1
     test_shots = spec.test_shots or [shots]
+    sizes = list(zip(classes, groups or map(_count, classes), strict=True))
     # An empty class belongs to no split, and is refused with the small ones.
     most_shots = [shots if each.train else max(test_shots) for each in classes]
-    spare = min(_count(each) - most for each, most in zip(classes, most_shots, strict=True))
-    queries = spec.queries or max(1, min(listing.queries or shots, spare))
-    if queries > spare:
-        small = [c for c, k in zip(classes, most_shots, strict=True) if _count(c) < k + queries]
+    spares = [size - most for (_, size), most in zip(sizes, most_shots, strict=True)]
+    queries = spec.queries or max(1, min(listing.queries or shots, *spares))
+    if small := [each for each, spare in zip(sizes, spares, strict=True) if spare < queries]:
         raise DataError(
-            f"Too few distinct images for {max(most_shots)} support and {queries} query images a "
-            f"class: {_counted(small)}.\n{_remedy(small, shots)}"
+            f"Too few distinct {'groups' if groups else 'images'} for {max(most_shots)} support "
+            f"and {queries} query images a class: {_counted(small)}.\n{_remedy(small, shots)}"
         )
     splits = [[each for each in classes if each.parts[index]] for index in range(3)]
     counts = [len(split) for split in splits]
@@ -101,8 +106,7 @@ def fit_episodes(spec: DataSpec, classes: Classes, listing: Listing) -> Fit:
     if min(counts) < 2:
         raise DataError(
             f"Too few classes: {have}. Few-shot learning is scored on unseen classes, so each "
-            "split needs 2 or more of its own, 6 in all.\nAdd classes, or use "
-            "experiment=folder_stream, which needs 2."
+            "split needs 2 or more of its own, 6 in all.\nAdd classes."
         )
     held_out = min(counts[1:])
     ways = spec.ways or min(WAYS, *counts)
@@ -123,18 +127,18 @@ def fit_episodes(spec: DataSpec, classes: Classes, listing: Listing) -> Fit:
     facts.append(
         f"Episodes: {ways}-way {shots}-shot, queries a class: {queries}. The data allows up to "
         f"{counts[0]:,} ways in training, {held_out} in testing, and "
-        f"{min(map(_count, classes))} shots and queries together."
+        f"{min(size for _, size in sizes)} shots and queries together."
     )
     if not spec.queries and queries < (listing.queries or shots):
-        small = [c for c, k in zip(classes, most_shots, strict=True) if _count(c) == k + queries]
+        small = [each for each, spare in zip(sizes, spares, strict=True) if spare == queries]
         facts.append(f"The smallest classes limit the queries: {_counted(small)}.")
     derived = {"ways": ways, "shots": shots, "queries": queries, "test_ways": test_ways}
     filled = spec.model_copy(update=derived | {"test_shots": test_shots})
     return Fit(filled, ways, facts, classes=counts[0])
 
 
-def _remedy(small: Classes, shots: int) -> str:
-    usable = [_count(each) for each in small if _count(each) >= 2]
+def _remedy(small: Sizes, shots: int) -> str:
+    usable = [size for _, size in small if size >= 2]
     if not usable:
         return "Add images, or remove these classes: a class needs at least 2."
     shots = min(shots, min(usable) - 1)
@@ -152,8 +156,8 @@ def _count(each: ImageClass[Any]) -> int:
     return sum(map(len, each.parts))
 
 
-def _counted(classes: Classes) -> str:
-    return some((f"{each.title} ({_count(each)})" for each in sorted(classes, key=_count)), 20)
+def _counted(sizes: Sizes) -> str:
+    return some((f"{each.title} ({size})" for each, size in sorted(sizes, key=itemgetter(1))), 20)
 
 
 def _span(numbers: Sequence[int]) -> str:

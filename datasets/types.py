@@ -1,6 +1,6 @@
 """The records that pass from a source, through the shards, to the trials."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,6 +11,15 @@ from metatrail.datasets.specs import DataSpec, Kind
 
 Item = TypeVar("Item")
 Other = TypeVar("Other")
+EXAMPLES = 5  # of what is left out
+
+
+class Span(NamedTuple):
+    """The values in an image of over 8 bits."""
+
+    kind: str  # `integer` or `float`
+    low: float
+    high: float
 
 
 class Picture(NamedTuple):
@@ -21,6 +30,8 @@ class Picture(NamedTuple):
     digest: str = ""
     box: tuple[int, ...] = ()  # the part to keep: left, top, right, bottom
     pixels: bytes = b""  # a square grey image, for data sets that come as one array
+    group: str = ""  # such as its patient, whose images stay on one side of a split
+    span: Span | None = None
 
     def __str__(self) -> str:
         return f"{self.member} in {Path(self.path).name}" if self.member else self.path
@@ -57,6 +68,25 @@ class ImageClass(NamedTuple, Generic[Item]):
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """Files or rows that a run does not use, and why."""
+
+    reason: str
+    count: int
+    examples: list[str]
+
+    @classmethod
+    def of(cls, reason: str, names: Iterable[object]) -> list["LeftOut"]:
+        """One, or none if there are no names."""
+        listed = list(names)
+        return [cls(reason, len(listed), list(map(str, listed[:EXAMPLES])))] if listed else []
+
+    def __str__(self) -> str:
+        more = f" and {self.count - EXAMPLES:,} more" if self.count > EXAMPLES else ""
+        return f"{self.reason} ({self.count:,}): {', '.join(self.examples)}{more}."
+
+
+@dataclass(frozen=True)
 class Request:
     """All that a source is told."""
 
@@ -78,9 +108,14 @@ class Listing:
     test_ways: tuple[int, ...] = (5, 10)
     queries: int | None = 15  # None: as many as there are shots
     ordered: bool = False  # the tasks keep their order for every seed
-    own: bool = False  # a user's images. A stream of them is split once near-copies are out
+    own: bool = False  # a user's images. They are split once near-copies are out
     notes: list[str] = field(default_factory=list)
     facts: list[str] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    labels_from: str = ""  # in words, for a user's images
+    splits_from: str = ""  # empty if the user gave none
+    groups_from: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +127,4 @@ class Data:
     ordered: bool = False
     shared_labels: bool = False
     regression: bool = False
+    groups: Sequence[int] = ()  # for each row, if any images share one

@@ -21,13 +21,21 @@ def run(*overrides: str, **settings: Any) -> "DataFrame":
     """Start or resume a sweep, and return its summary.
 
     `run("search.trials=4", experiment="omniglot", learners=["hml", "maml"])`
+
+    `images` is a path, or a torch or Hugging Face data set, or a dict of data sets by split.
     """
     refuse_windows()
     from metatrail.orchestrator.config import loading
     from metatrail.orchestrator.sweep import run_sweep
 
-    typed = (f"{key}={as_typed(value)}" for key, value in settings.items())
-    loaded = loading.load([*overrides, *typed])
+    images = settings.get("images")
+    data_set = None if isinstance(images, str | os.PathLike) else settings.pop("images", None)
+    arguments = [*overrides, *(f"{key}={as_typed(value)}" for key, value in settings.items())]
+    loaded = loading.load(arguments)
+    if data_set is not None:
+        from metatrail.datasets.sources.own.in_memory import saved
+
+        loaded = loading.load([*arguments, f"images={saved(data_set, loaded.cache)}"])
     if not run_sweep(loaded, Console(highlight=False)):
         raise SweepError(
             f"A learner ended without a result. results({str(loaded.out)!r}) has the rest."

@@ -44,6 +44,7 @@ def run_sweep(config: Config, console: Console) -> bool:
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         checks.check_folder(store)  # it may have changed before the lock was ours
         surveys = {name: screened(each, config, start_ray, say) for name, each in surveys.items()}
+        say(*(line for each in surveys.values() if each.listing.own for line in each.account))
         handover = Handover(store, redone=checks.settle_code_changes(config, surveys, store))
         plan = Plan(config, surveys, TrialQueue(store, config.running, handover.redone))
         plan.advance()

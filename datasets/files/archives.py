@@ -6,7 +6,7 @@ import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -21,9 +21,11 @@ MAX_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 500 * 2**30  # unpacked
 SPARE_BYTES = 2**26  # unpacking stops before the disk is quite full
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-READABLE = ".jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .pbm .pgm .ppm .pnm .jp2"
+READABLE = """
+    .jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .heic .heif .hif .pbm .pgm .ppm .pnm
+    .jp2"""
 # Photos that Pillow cannot read still count as images, so that they are refused by name.
-SUFFIXES = (*READABLE.split(), ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl")
+SUFFIXES = (*READABLE.split(), ".dng", ".cr2", ".cr3", ".nef", ".arw", ".jxl")
 CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 # zipfile raises RuntimeError for an entry with a password or an unknown compression.
 READ_ERRORS = (
@@ -44,7 +46,8 @@ Fill = Callable[[zipfile.ZipFile], None]
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in CLUTTER
+    """Hidden files, those that Excel keeps beside an open one, and file managers' own."""
+    return name.startswith((".", "~$")) or name.lower() in CLUTTER
 
 
 def is_image(name: str) -> bool:
@@ -53,13 +56,6 @@ def is_image(name: str) -> bool:
 
 def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVES)
-
-
-def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few of many things, for a message."""
-    listed = [str(name) for name in names]
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
 
 
 def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
@@ -215,6 +211,10 @@ def repacked(title: str, version: str, cache: Path, fill: Fill) -> Path:
     return path
 
 
+def keep_room(cache: Path, adding: int, title: str) -> None:
+    require_room(cache, adding + SPARE_BYTES, f"Unpacking {title}")
+
+
 def _copy_tar(tar: Path, cache: Path, new: zipfile.ZipFile) -> None:
     """A tar has no index, and a zip can be read anywhere."""
     require_room(cache, tar.stat().st_size, f"Unpacking {tar.name}")
@@ -224,7 +224,7 @@ def _copy_tar(tar: Path, cache: Path, new: zipfile.ZipFile) -> None:
             _refuse_too_many(tar, count)
             total += member.size
             _refuse_oversize(tar, total, member.size)
-            require_room(cache, member.size + SPARE_BYTES, f"Unpacking {tar.name}")
+            keep_room(cache, member.size, tar.name)
             name = member.name.encode(errors="backslashreplace").decode()
             if member.isdir():
                 new.mkdir(name)

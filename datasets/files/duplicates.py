@@ -3,64 +3,75 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from metatrail.datasets.cache import locked, replacing
-from metatrail.datasets.files.archives import read_bytes, short_hash, some, stamp
-from metatrail.datasets.files.images import open_image, unreadable
-from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import ImageClass, Item, Picture
+from metatrail.datasets.files.archives import read_bytes, short_hash, stamp
+from metatrail.datasets.files.images import deep_span, open_image, unreadable
+from metatrail.datasets.specs import SKIP, Choice, DataError, some
+from metatrail.datasets.types import ImageClass, Item, LeftOut, Picture, Span
 
 ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a JPEG and a PNG that were written to the end
 LARGE_FILE_BYTES = 2**16
 
+Content = tuple[str, Span | None]
+"""A file's digest and, if it has over 8 bits, its values."""
+Classes = list[ImageClass[Picture]]
+Key = TypeVar("Key")
 
-def identified(
-    classes: Sequence[ImageClass[Picture]], cache: Path, own: bool = False
-) -> tuple[list[ImageClass[Picture]], list[str]]:
-    """The classes with each image once, in order of digest, and a line about any copies.
+
+def identified(classes: Classes, cache: Path) -> tuple[Classes, list[LeftOut]]:
+    """The classes with each image once, and the copies."""
+    return without_identical(with_contents(classes, cache))
+
+
+def with_contents(classes: Classes, cache: Path | None) -> Classes:
+    """With each image's digest and span, and in order of digest.
 
     That order is as good as random, and owes nothing to file names or to the file system.
-    Among a user's `own` images, one with two labels is refused.
     """
     pictures = [picture for each in classes for part in each.parts for picture in part]
-    digests = dict(zip(pictures, _digests(pictures, cache), strict=True))
+    if cache:
+        contents = dict(zip(pictures, _remembered(pictures, cache), strict=True))
+    else:
+        contents = _inspected({picture: picture for picture in pictures}, {})
 
     def with_digests(part: Sequence[Picture]) -> list[Picture]:
-        marked = (Picture(p.path, p.member, digests[p], p.box) for p in part)
+        marked = (p._replace(digest=contents[p][0], span=contents[p][1]) for p in part)
         return sorted(marked, key=lambda picture: picture.digest)
 
-    marked = [each.map(with_digests) for each in classes]
-    if own:
-        refuse_two_labels(
-            (picture.digest, each.name, picture)
-            for each in marked
-            for part in each.parts
-            for picture in part
-        )
-    kept, copies = without_copies(marked, lambda p: p.digest)
-    if not copies:
-        return kept, ["No two files are identical."]
-    pairs = some((f"{copy} = {original}" for copy, original in copies), 20)
-    return kept, [f"Identical files, each used once ({len(copies):,}): {pairs}."]
+    return [each.map(with_digests) for each in classes]
 
 
-def refuse_two_labels(images: Iterable[tuple[Hashable, object, Picture]]) -> None:
-    """Each image is given as its content, its label and its file."""
-    first: dict[Hashable, tuple[object, Picture]] = {}
-    disputes = []
-    for content, label, picture in images:
-        other_label, other = first.setdefault(content, (label, picture))
-        if other_label != label:
-            disputes.append(f"{other} ({other_label}) = {picture} ({label})")
-    if disputes:
+def without_identical(classes: Classes) -> tuple[Classes, list[LeftOut]]:
+    kept, copies = without_copies(classes, lambda picture: picture.digest)
+    pairs = (f"{copy} = {original}" for copy, original in copies)
+    return kept, LeftOut.of("Identical files, each used once", pairs)
+
+
+def with_one_label(classes: Classes, skip: bool) -> tuple[Classes, list[LeftOut]]:
+    """An image that is in two classes is refused, or with `skip` left out of both."""
+    first: dict[str, tuple[str, Picture]] = {}
+    disputes, disputed = [], set()
+    for each in classes:
+        for picture in chain(*each.parts):
+            label, other = first.setdefault(picture.digest, (each.name, picture))
+            if label != each.name:
+                disputes.append(f"{other} ({label}) = {picture} ({each.name})")
+                disputed.add(picture.digest)
+    if disputes and not skip:
         raise DataError(
             f"The same image is in two classes ({len(disputes):,}): {some(disputes, 20)}.\n"
-            "An image has one label: delete the wrong one of each pair."
+            "An image has one label: delete the wrong one of each pair.",
+            [Choice(SKIP, "leave out both")],
         )
+    kept = [c.map(lambda part: [p for p in part if p.digest not in disputed]) for c in classes]
+    return kept, LeftOut.of("Images that are in two classes", disputes)
 
 
 def without_copies(
@@ -94,7 +105,7 @@ def without_copies(
     return kept, copies
 
 
-def _digests(pictures: Sequence[Picture], cache: Path) -> list[str]:
+def _remembered(pictures: Sequence[Picture], cache: Path) -> list[Content]:
     """Files are read only when they are new or have changed since the last survey."""
     paths = {picture.path for picture in pictures}
     if not paths:
@@ -104,26 +115,34 @@ def _digests(pictures: Sequence[Picture], cache: Path) -> list[str]:
         with suppress(OSError):  # reported below, with the other unreadable files
             stamps[path] = stamp(path)
     keys = [f"{p.path}|{p.member}|{p.box}|{stamps[p.path]}" for p in pictures]
-    memo = cache / "digests" / f"{short_hash(os.path.commonpath(list(paths)))}.json"
-    known: dict[str, str] = {}
+    memo = cache / "digests" / f"{short_hash(os.path.commonpath(list(paths)))}.contents.json"
+    known: dict[str, Content] = {}
     with suppress(OSError, ValueError):
         known = json.loads(memo.read_text())
     new = {key: picture for key, picture in zip(keys, pictures, strict=True) if key not in known}
     if new:
-        problems = []
-        for key, result in zip(new, _inspect_all(list(new.values())), strict=True):
-            if isinstance(result, str):
-                known[key] = result
-            else:
-                problems.append(f"{new[key]} ({result})")
-        with locked(memo), replacing(memo) as draft:
-            draft.write_text(json.dumps({key: known[key] for key in keys if key in known}))
-        if problems:
-            raise unreadable(problems)
-    return [known[key] for key in keys]
+        try:
+            _inspected(new, known)
+        finally:  # a second try then reads only the files that were at fault
+            with locked(memo), replacing(memo) as draft:
+                draft.write_text(json.dumps({key: known[key] for key in keys if key in known}))
+    return [(digest, span and Span(*span)) for digest, span in map(known.__getitem__, keys)]
 
 
-def _inspect_all(pictures: list[Picture]) -> Iterable[str | Exception]:
+def _inspected(pictures: Mapping[Key, Picture], found: dict[Key, Content]) -> dict[Key, Content]:
+    """Adds the content of each readable picture to `found`, and refuses the others."""
+    problems = []
+    for key, result in zip(pictures, _inspect_all(list(pictures.values())), strict=True):
+        if isinstance(result, Exception):
+            problems.append(f"{pictures[key]} ({result})")
+        else:
+            found[key] = result
+    if problems:
+        raise unreadable(problems)
+    return found
+
+
+def _inspect_all(pictures: list[Picture]) -> Iterable[Content | Exception]:
     """Hashing frees the interpreter's lock, so threads pay for photos and cost for thumbnails."""
     sample = pictures[len(pictures) // 2]
     with suppress(Exception):
@@ -133,16 +152,18 @@ def _inspect_all(pictures: list[Picture]) -> Iterable[str | Exception]:
     return map(_inspect, pictures)
 
 
-def _inspect(picture: Picture) -> str | Exception:
-    """A file's digest. Only a file that may be cut off is decoded here."""
+def _inspect(picture: Picture) -> Content | Exception:
+    """Only a file that may be cut off, or that has over 8 bits, is decoded here."""
     try:
         content = read_bytes(picture)
         image = open_image(content)
-        if not content.endswith(ENDINGS):
+        span = deep_span(image, content)
+        # Opening a HEIC file has checked its length, and decoding one is slow.
+        if not (span or content.endswith(ENDINGS) or image.format == "HEIF"):
             image.draft(None, (1, 1))
             image.load()
     except Exception as error:  # decoders raise errors of every type on damaged files
         return error.with_traceback(None)
     digest = hashlib.sha256(content)
     digest.update(repr(picture.box).encode())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:32], span

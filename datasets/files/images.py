@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,17 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
-from metatrail.datasets.files.archives import is_image, list_files, opened, read_bytes, some
-from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import Picture
+from metatrail.datasets.files import levels
+from metatrail.datasets.files.archives import is_image, list_files, opened, read_bytes
+from metatrail.datasets.specs import DataError, some
+from metatrail.datasets.types import Picture, Span
 
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone's
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# Pillow keeps the high byte of 16-bit colour. Told of the other byte order, it gives the low one.
+OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 Preprocessing = Mapping[str, Any]
-"""JSON: `size`, `grey` and `invert`, or else `backbone`."""
+"""JSON: `size`, `grey` and `invert`, or else `backbone`. Images of over 8 bits add `levels`."""
 
 
 def holds_image(name: str, file: Picture) -> bool:
@@ -45,7 +51,7 @@ def open_image(content: bytes) -> Image.Image:
     return image
 
 
-def read_image(picture: Picture, at_least: int) -> Image.Image:
+def read_image(picture: Picture, at_least: int, ranges: levels.Ranges | None = None) -> Image.Image:
     """An image as a viewer shows it: upright, on white, in 8-bit grey or sRGB.
 
     A large one may come back reduced, though never to a side below `at_least`.
@@ -53,8 +59,11 @@ def read_image(picture: Picture, at_least: int) -> Image.Image:
     if picture.pixels:
         side = math.isqrt(len(picture.pixels))
         return Image.frombytes("L", (side, side), picture.pixels)
-    image = open_image(read_bytes(picture))
+    content = read_bytes(picture)
+    image = open_image(content)
     profile = image.info.get("icc_profile")
+    if _is_deep(image):
+        image = _scaled(image, content, ranges or {})
     margin = 2 * at_least  # leaves the final resize enough pixels to filter properly
     if picture.box:
         image = image.crop(picture.box)  # type: ignore[arg-type]
@@ -67,6 +76,11 @@ def read_image(picture: Picture, at_least: int) -> Image.Image:
     if profile and image.mode != "L" and (to_srgb := _to_srgb(profile, image.mode)):
         return to_srgb.apply(image)
     return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def deep_span(image: Image.Image, content: bytes) -> Span | None:
+    """The values in an image that has just been opened, if it has over 8 bits."""
+    return levels.span_of(_samples(image, content)) if _is_deep(image) else None
 
 
 def unreadable(problems: Sequence[str]) -> DataError:
@@ -99,11 +113,47 @@ def list_images(folder: Path) -> list[Path]:
     return [folder.joinpath(*name) for name, file in files.items() if holds_image(name[-1], file)]
 
 
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F" or _is_deep_colour(image)
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    return image.mode == "RGB" and any(";16" in str(tile.args) for tile in _tiles(image))
+
+
+def _tiles(image: Image.Image) -> list[Any]:
+    """How Pillow means to decode a file."""
+    return list(getattr(image, "tile", [])) if image.format in ("PNG", "TIFF") else []
+
+
+def _samples(image: Image.Image, content: bytes) -> NDArray[Any]:
+    """Upright, with all their bits."""
+    if not _is_deep_colour(image):
+        return np.asarray(ImageOps.exif_transpose(image))
+    low: Any = open_image(content)
+    low.tile = [tile._replace(args=_in_other_order(tile.args)) for tile in low.tile]
+    high_bytes, low_bytes = (np.asarray(ImageOps.exif_transpose(each)) for each in (image, low))
+    return np.asarray(high_bytes.astype(np.uint16) << 8 | low_bytes)
+
+
+def _in_other_order(arguments: str | tuple[Any, ...]) -> str | tuple[Any, ...]:
+    if isinstance(arguments, tuple):
+        return (_in_other_order(arguments[0]), *arguments[1:])
+    bands, order = arguments.split(";")
+    return f"{bands};{OTHER_ORDER[order]}"
+
+
+def _scaled(image: Image.Image, content: bytes, ranges: levels.Ranges) -> Image.Image:
+    """Where no range is given, the image has its own."""
+    if _is_deep_colour(image) and ranges.get("integer") == levels.FULL["integer"]:
+        return image
+    samples = _samples(image, content)
+    span = levels.span_of(samples)
+    black_and_white = ranges.get(span.kind) or levels.range_of([span])
+    return Image.fromarray(levels.eight_bits(samples, black_and_white))
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these at 255
-        white = 1 if image.mode == "F" else 65535
-        levels = np.asarray(image, np.float32) * (255 / white)
-        return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")

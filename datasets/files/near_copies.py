@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metatrail.datasets.files.archives import some
-from metatrail.datasets.files.similarity import Thumbnails, copy_groups
-from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import ImageClass, Picture
+from metatrail.datasets.files.named_copies import named_copies
+from metatrail.datasets.files.similarity import Thumbnails, copy_groups, linked
+from metatrail.datasets.specs import Choice, DataError, some
+from metatrail.datasets.types import ImageClass, LeftOut, Picture
 
 MOST_DISPUTED = 0.05  # of the images; leaving out more would make the classes look easier
-KEEP = "If they are distinct images that differ in fine detail alone, set data.near_copies=keep."
+KEEP = Choice({"data.near_copies": "keep"}, "if they are distinct and differ in fine detail")
 
 
 class Distinct(NamedTuple):
     classes: list[ImageClass[int]]
     note: str  # empty if there were no near-copies; it names no file, as it travels with models
-    facts: list[str]
+    left_out: list[LeftOut]
 
 
 def without_near_copies(
@@ -32,37 +32,37 @@ def without_near_copies(
         for part, rows in enumerate(each.parts):
             labels[list(rows)] = numbers.setdefault(each.name, len(numbers))
             parts[list(rows)] = part
+    alike = copy_groups(thumbnails, labels)
+    named = np.array(list(named_copies(pictures, labels.tolist())), np.intp).reshape(-1, 2)
+    # A copy that only its name gives away may be turned or distorted, so its source is better.
+    edited = set(named[alike[named[:, 0]] != alike[named[:, 1]], 0].tolist())
     members = defaultdict(list)
-    for row, group in enumerate(copy_groups(thumbnails, labels).tolist()):
+    for row, group in enumerate(linked(alike, named).tolist()):
         members[group].append(row)
 
     copies, disputed, pairs, disputes = set(), set(), [], []
     for group in (group for group in members.values() if len(group) > 1):
         # The one that stays is on the test side, if the user put any there, and the sharpest.
-        first, *others = sorted(group, key=lambda row: (-parts[row], -int(thumbnails["side"][row])))
+        first, *others = sorted(
+            group, key=lambda row: (-parts[row], row in edited, -int(thumbnails["side"][row]))
+        )
         if rivals := [row for row in others if labels[row] != labels[first]]:
             disputed |= set(group)
-            disputes.append(f"{pictures[rivals[0]]} ~ {pictures[first]}")
+            disputes += [f"{pictures[row]} ~ {pictures[first]}" for row in others]
+            disputes.append(f"{pictures[first]} ~ {pictures[rivals[0]]}")
         else:
             copies |= set(others)
             pairs += [f"{pictures[row]} ~ {pictures[first]}" for row in others]
     if len(disputed) > MOST_DISPUTED * len(pictures):
         raise DataError(
             f"{len(disputed):,} of {len(pictures):,} images are near-copies of images in other "
-            f"classes: {some(sorted(disputes))}.\nAn image has one label: delete the wrong ones. "
-            f"{KEEP}"
+            f"classes: {some(sorted(disputes))}.\nAn image has one label: delete the wrong ones.",
+            [KEEP],
         )
 
-    left_out, facts = copies | disputed, []
-    if not left_out:
-        return Distinct(list(classes), "", ["No image is a near-copy of another."])
-    if copies:
-        facts.append(f"Near-copies, each used once ({len(copies):,}): {some(sorted(pairs), 10)}.")
-    if disputed:
-        facts.append(
-            f"Near-copies under different labels, all left out ({len(disputed):,}): "
-            f"{some(sorted(disputes), 10)}."
-        )
-    kept = [each.map(lambda rows: [row for row in rows if row not in left_out]) for each in classes]
-    note = f"{len(left_out):,} of {len(pictures):,} images are near-copies, and are left out."
-    return Distinct(kept, note, facts)
+    unused = copies | disputed
+    kept = [each.map(lambda rows: [row for row in rows if row not in unused]) for each in classes]
+    note = f"{len(unused):,} of {len(pictures):,} images are near-copies, and are left out."
+    left_out = LeftOut.of("Near-copies, each used once", sorted(pairs))
+    left_out += LeftOut.of("Near-copies under different labels, all left out", sorted(disputes))
+    return Distinct(kept, note if unused else "", left_out)

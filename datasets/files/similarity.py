@@ -48,6 +48,16 @@ def thumbnail(image: Image.Image) -> bytes:
     return grey.tobytes() + colour.resize((4, 4)).tobytes() + min(image.size).to_bytes(4, "little")
 
 
+def blank(thumbnails: Thumbnails) -> Indices:
+    """The images that are one flat colour."""
+    return np.flatnonzero(np.ptp(thumbnails["grey"], axis=(1, 2)) <= 1)
+
+
+def linked(groups: Indices, pairs: Indices) -> Indices:
+    """The groups, merged wherever a pair of images links two."""
+    return _components(groups[pairs[:, 0]], groups[pairs[:, 1]], len(groups))[groups]
+
+
 def copy_groups(thumbnails: Thumbnails, labels: Indices) -> Indices:
     """A number for each image, which it shares with its copies and with theirs.
 

@@ -44,13 +44,26 @@ def largest_alphabet(data: Data) -> int:
 
 
 class ClassTable:
-    """The rows of one split's classes, end to end."""
+    """The rows of one split's classes, end to end.
 
-    def __init__(self, classes: Sequence[ImageClass[int]], part: int) -> None:
+    Where images come in groups, an episode takes at most one of each group in a class.
+    """
+
+    def __init__(
+        self, classes: Sequence[ImageClass[int]], part: int, groups: Sequence[int]
+    ) -> None:
         own = [each for each in classes if each.parts[part]]
         self.rows = np.concatenate([each.parts[part] for each in own], dtype=np.int64)
         self.counts = np.array([len(each.parts[part]) for each in own])
         self.domains = np.array([each.domain for each in own])
+        self.group_starts: Indices | None = None
+        if groups:
+            owners = np.repeat(np.arange(len(own)), self.counts)
+            keys = owners * len(groups) + np.array(groups)[self.rows]
+            self.rows = self.rows[keys.argsort(kind="stable")]
+            distinct, sizes = np.unique(keys, return_counts=True)
+            self.counts = np.bincount(distinct // len(groups))
+            self.group_starts = np.append(0, sizes.cumsum())
         self.starts = self.counts.cumsum() - self.counts
 
     def choose(self, random: np.random.Generator, ways: int) -> Indices:
@@ -72,7 +85,11 @@ class ClassTable:
             taken = (chosen[..., :i] == chosen[..., i, None]).any(-1)
             chosen[..., i] = np.where(taken, last[..., i], chosen[..., i])
         chosen = np.take_along_axis(chosen, uniform[:, 1].argsort(-1), -1)
-        rows: Indices = self.rows[self.starts[classes][..., None] + chosen]
+        places = self.starts[classes][..., None] + chosen
+        if self.group_starts is not None:  # the noise's far digits have decided nothing so far
+            first, end = self.group_starts[places], self.group_starts[places + 1]
+            places = first + (uniform[:, 1] * 2**24 % 1 * (end - first)).astype(np.int64)
+        rows: Indices = self.rows[places]
         return rows
 
 
@@ -92,7 +109,7 @@ class ImageSampler:
         self.shape, self.queries = shape, queries
         self.pool = pool(data, device)
         self.tables = {
-            name: table(data.classes, part)
+            name: table(data.classes, part, data.groups)
             for part, name in enumerate(("train", "validation", "test"))
         }
 

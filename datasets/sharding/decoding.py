@@ -1,6 +1,7 @@
 """The work of one Ray task: a batch of pictures to rows of a shard."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metatrail.datasets.files import images
-from metatrail.datasets.files.similarity import THUMBNAIL, Thumbnails, thumbnail
+from metatrail.datasets.files.similarity import THUMBNAIL, Thumbnails, blank, thumbnail
 from metatrail.datasets.sharding import backbone, transforms
-from metatrail.datasets.specs import DataError
+from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.types import Picture
 
 BATCH = 32  # pictures that a backbone takes at once
@@ -40,7 +41,7 @@ def decode(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> De
     rows, marks, thumbnails, problems = [], [], [], []
     for job in jobs:
         try:
-            image = images.read_image(job.picture, side)
+            image = images.read_image(job.picture, side, preprocessing.get("levels"))
         except Exception as error:  # decoders raise errors of every type on damaged files
             problems.append(f"{job.picture} ({error})")
             continue
@@ -68,7 +69,10 @@ def read_inputs(
     if not files:
         raise DataError("No image files were given.")
     jobs = [DecodeJob(file if isinstance(file, Picture) else Picture(str(file))) for file in files]
+    preprocessing = {**preprocessing, "thumbnails": True}
     batches = [decode(jobs[i : i + BATCH], preprocessing) for i in range(0, len(jobs), BATCH)]
     if problems := [problem for batch in batches for problem in batch.problems]:
         raise images.unreadable(problems)
+    if flat := blank(np.concatenate([batch.thumbnails for batch in batches])).tolist():
+        logging.getLogger(__name__).warning(f"Blank images: {some(jobs[i].picture for i in flat)}.")
     return np.concatenate([batch.rows for batch in batches])

@@ -7,11 +7,11 @@ from zipfile import ZipFile
 import numpy as np
 from PIL import Image
 
-from metatrail.datasets.files.archives import Files, list_files, read_bytes, repacked, some, stamp
+from metatrail.datasets.files.archives import Files, list_files, read_bytes, repacked, stamp
 from metatrail.datasets.files.downloads import Remote
 from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sources import named
-from metatrail.datasets.specs import DataError
+from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.types import Listing, Picture, Request
 
 FOLDER, IMAGES, SIDE = "cifar100", 60_000, 32
@@ -38,8 +38,8 @@ def cifar_fs(request: Request) -> Listing:
     if lacking := sorted(PARTS.keys() - {each.name for each in classes}):
         raise named.missing(request, FOLDER, f"{ADVICE}. Not found: {some(lacking)}")
     notes = named.incomplete("CIFAR-100", classes, IMAGES)
-    split, facts = identified(named.standard_split(classes, PARTS), request.cache)
-    return Listing(split, size=SIDE, test_ways=(5,), notes=notes, facts=facts)
+    split, copies = identified(named.standard_split(classes, PARTS), request.cache)
+    return Listing(split, size=SIDE, test_ways=(5,), notes=notes, left_out=copies)
 
 
 def _from_binary(request: Request, files: Files) -> Files:

@@ -81,7 +81,7 @@ def _stream(
     classes, copies = identified(classes, request.cache)
     # A character has only 20 drawings, which the paper's split would all hold out.
     split = [(split_images if c.domain == "characters" else split_like_paper)(c) for c in classes]
-    return Listing(split, notes=notes, facts=facts + copies)
+    return Listing(split, notes=notes, facts=facts, left_out=copies)
 
 
 def _characters(request: Request) -> Classes:

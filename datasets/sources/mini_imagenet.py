@@ -2,11 +2,11 @@
 
 import csv
 
-from metatrail.datasets.files.archives import Files, read_bytes, some
+from metatrail.datasets.files.archives import Files, read_bytes
 from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sharding.transforms import FILTERS
 from metatrail.datasets.sources import named
-from metatrail.datasets.specs import DataError
+from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.splits import PAPER_TEST, PAPER_TRAIN, split_like_paper
 from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
@@ -28,8 +28,8 @@ PARTS = dict.fromkeys(VALIDATION.split(), "validation") | dict.fromkeys(TEST.spl
 
 def mini_imagenet(request: Request) -> Listing:
     classes, notes = _classes(request)
-    split, facts = identified(named.standard_split(classes, PARTS), request.cache)
-    return Listing(split, notes=notes, facts=facts)
+    split, copies = identified(named.standard_split(classes, PARTS), request.cache)
+    return Listing(split, notes=notes, left_out=copies)
 
 
 def filtered(request: Request) -> Listing:
@@ -38,7 +38,7 @@ def filtered(request: Request) -> Listing:
     Shared images keep their part, so none is trained on under one filter and scored under another.
     """
     classes, notes = _classes(request)
-    classes, facts = identified(classes, request.cache)
+    classes, copies = identified(classes, request.cache)
     each_filter = PAPER_TEST + PAPER_TRAIN
     scarce = {each.name for each in classes if len(each.train) < len(FILTERS) * each_filter}
     stream = []
@@ -51,7 +51,7 @@ def filtered(request: Request) -> Listing:
     notes.append("The blur, night and pencil filters are our own: the paper does not define them.")
     if scarce:
         notes.append(f"In {len(scarce)} classes, the three filters are applied to the same images.")
-    return Listing(stream, notes=notes, facts=facts)
+    return Listing(stream, notes=notes, left_out=copies)
 
 
 def _classes(request: Request) -> tuple[list[ImageClass[Picture]], list[str]]:

@@ -32,14 +32,16 @@ def omniglot(request: Request) -> Listing:
         notes.append(f"This copy of Omniglot has {count:,} drawings, not the usual {DRAWINGS:,}.")
     validation = _validation_alphabets(background)
     background = [held_out(c, "validation") if c.domain in validation else c for c in background]
-    found, facts = identified(background + evaluation, request.cache)
+    found, copies = identified(background + evaluation, request.cache)
     classes = [
         each._replace(name=f"{each.name}/{turn}", transform=turn) if each.train else each
         for each in found
         for turn in (TURNS if each.train else TURNS[:1])
     ]
-    facts.append(f"Validation alphabets: {', '.join(validation)}.")
-    facts.append("Each quarter-turn of a training character counts as a class.")
+    facts = [
+        f"Validation alphabets: {', '.join(validation)}.",
+        "Each quarter-turn of a training character counts as a class.",
+    ]
     return Listing(
         classes,
         size=28,
@@ -49,6 +51,7 @@ def omniglot(request: Request) -> Listing:
         queries=None,
         notes=notes,
         facts=facts,
+        left_out=copies,
     )
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from metatrail.datasets.files.archives import Files, Name, some
+from metatrail.datasets.files.archives import Files, Name
 from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.resolve import WAYS
 from metatrail.datasets.sources import named
+from metatrail.datasets.specs import some
 from metatrail.datasets.splits import split_classes
 from metatrail.datasets.types import Listing, Request
 
@@ -36,7 +37,7 @@ def _scenes(request: Request, files: Files) -> Listing:
     if small := [each.name for each in found if len(each.train) < FEWEST_IMAGES]:
         facts.append(f"Left out, with under {FEWEST_IMAGES} images: {some(small)}.")
     classes = [each for each in found if len(each.train) >= FEWEST_IMAGES]
-    return Listing(split_classes(classes or found, WAYS), facts=facts + copies)
+    return Listing(split_classes(classes or found, WAYS), facts=facts, left_out=copies)
 
 
 def _scene(name: Name) -> str:

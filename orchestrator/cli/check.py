@@ -13,6 +13,7 @@ from metatrail.orchestrator.config.schema import Config, ExperimentConfig
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.execution.progress import duration
 from metatrail.orchestrator.preflight import capacity, checks
+from metatrail.orchestrator.preflight.dry_run import checked_surveys
 from metatrail.orchestrator.search import searchers
 from metatrail.orchestrator.storage.store import Store
 
@@ -21,15 +22,10 @@ def print_check(config: Config, console: Console) -> None:
     def say(line: str) -> None:
         console.print(Text(line), soft_wrap=True)
 
-    store = Store(config.out)
-    checks.check_places(config, store)
-    surveys = checks.survey_data(config)
-    checks.check_machine(config, surveys)
-    capacity.check_data(config, list(surveys.values()))
-    surveys = {name: catalog.screened(survey, config.cache) for name, survey in surveys.items()}
+    store, surveys = Store(config.out), checked_surveys(config)
     for name, survey in surveys.items():
         say(f"{name}:")
-        for line in (*survey.facts, *survey.notes):
+        for line in (*survey.account, *survey.facts, *survey.notes):
             say(f"  {line}")
         mark(store.folder)
         write_contact_sheet(survey, sheet := store.folder / f"samples-{name}.png")

@@ -2,6 +2,8 @@
 
 import csv
 import gc
+import json
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,8 +49,21 @@ def run(overrides: Overrides = None) -> None:
 
 
 @app.command()
-def check(overrides: Overrides = None) -> None:
+def check(
+    overrides: Overrides = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the counts and problems for a script.")
+    ] = False,
+) -> None:
     """Check the config and data, and estimate time, memory and disk."""
+    if as_json:
+        from metatrail.orchestrator.cli.check_json import findings
+
+        found = findings(overrides or [])
+        typer.echo(json.dumps(found, indent=1))
+        if found["problems"]:
+            raise Refusal(found["problems"][0])
+        return
     from metatrail.orchestrator.config.loading import load
 
     config = load(overrides or [])
@@ -116,8 +131,13 @@ def ui(
 @app.command()
 def predict(
     model: Annotated[Path, typer.Argument(help="OUT/models/LEARNER")],
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
-    support: Annotated[Path, typer.Option(help="One folder of example images for each class.")],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PATH...", help="Images or folders, and any data.KEY=VALUE for the support."
+        ),
+    ],
+    support: Annotated[Path, typer.Option(help="Labelled images, in any form that images= takes.")],
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Run the learner.py that the model carries.")
     ] = False,
@@ -126,7 +146,9 @@ def predict(
     from metatrail.orchestrator.models.model import load
     from metatrail.orchestrator.report.table_formats import as_text
 
-    found = load(model, trust_code).adapt(support).predict(paths)
+    settings = [each for each in arguments if re.match(r"data\.\w+=", each)]
+    paths = [each for each in arguments if each not in settings]
+    found = load(model, trust_code).adapt(support, *settings).predict(paths)
     rows = ([as_text(path), as_text(label), f"{chance:.4f}"] for path, label, chance in found)
     csv.writer(sys.stdout, lineterminator="\n").writerows([["path", "label", "probability"], *rows])
 

@@ -1,15 +1,22 @@
 """Which keys a user may set, and what to say of the others."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
-from metatrail.datasets.specs import DataSpec
+from metatrail.datasets.specs import DataSpec, Reading
 from metatrail.orchestrator.config import learners
 from metatrail.orchestrator.config.layers import GROUPS, Layer, choices
-from metatrail.orchestrator.config.overrides import SHORT_FORMS, flatten
-from metatrail.orchestrator.config.schema import Running, Search
+from metatrail.orchestrator.config.overrides import (
+    COMMAND_LINE,
+    SHORT_FORMS,
+    flatten,
+    interpolated,
+    nest,
+    parse,
+)
+from metatrail.orchestrator.config.schema import Running, Search, validated
 from metatrail.orchestrator.errors import Refusal, nearest
 from metatrail.orchestrator.storage.schema import FewShotTraining, NetworkSpec, OnlineTraining
 
@@ -55,3 +62,11 @@ def refuse_unknown_in_file(file: Layer, kind: str, entries: list[str]) -> None:
     for values in (file.values, *file.values.get("when", {}).values()):
         for key in (key for key in flatten(values) if not re.match(ONLY_IN_FILES, key)):
             refuse_unknown(key, valid, file.source)
+
+
+def reading_of(arguments: Sequence[str]) -> Reading:
+    """The settings that say how a model's support is read."""
+    given, valid = parse(arguments)[COMMAND_LINE], {f"data.{key}" for key in Reading.model_fields}
+    for key in given.keys() - valid:
+        raise Refusal(f"{key} does not say how images are read. {nearest(key, valid)}")
+    return validated(Reading, interpolated(nest(given), {}).get("data", {}), "data.")

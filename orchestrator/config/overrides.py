@@ -16,17 +16,13 @@ Flat = dict[str, Any]
 Nested = dict[str, Any]
 COMMAND_LINE = "command line"
 
-# Paths and addresses bypass Hydra's grammar, which would reject `é` and read `1e3` as a number.
-VERBATIM = {
-    "out",
-    "data_root",
-    "images",
-    "cache",
-    "tracking_uri",
-    "config",
-    "experiment",
-    "data.backbone",
+# Paths, names and addresses bypass Hydra's grammar, which would reject `é` and read `1e3` as a
+# number.
+DATA_NAMES = {
+    *("data.backbone", "data.layout", "data.image_folder", "data.table", "data.exclude"),
+    *(f"data.{role}_column" for role in ("path", "label", "split", "group")),
 }
+VERBATIM = {"out", "data_root", "images", "cache", "tracking_uri", "config", "experiment"}
 SHORT_FORMS = {name: f"data.{name}" for name in ("samples", "ways", "shots", "backbone")}
 
 
@@ -42,8 +38,9 @@ def parse(arguments: Sequence[str]) -> dict[str, Flat]:
         if not text:
             raise Refusal(f"{key} has no value.")
         if key in VERBATIM:
-            text = text.replace("${", r"\${") if key == "data.backbone" else text
             given[key] = None if text == "null" else text
+        elif key in DATA_NAMES:
+            given[key] = None if text == "null" else parse_name(key, text)
         elif key == "learners":  # these may be paths too
             given[key] = [
                 name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()
@@ -52,6 +49,16 @@ def parse(arguments: Sequence[str]) -> dict[str, Flat]:
             given |= flatten({key: parse_value(parser, key, text)})
     file = given.pop("config", None)
     return ({file: read_file(Path(file).expanduser())} if file else {}) | {COMMAND_LINE: given}
+
+
+def parse_name(key: str, text: str) -> str | list[str]:
+    """Advice is printed with the shell's quotes, which Python and `ray submit` may leave on."""
+    if len(text) > 1 and text[0] == text[-1] == "'":
+        text = text[1:-1].replace("'\"'\"'", "'")
+    text = text.replace("${", r"\${")
+    if key in ("data.table", "data.exclude") and text[0] + text[-1] == "[]":
+        return [name.strip() for name in text[1:-1].split(",")]
+    return text
 
 
 def parse_value(parser: OverridesParser, key: str, text: str) -> Any:

@@ -105,5 +105,5 @@ def validated(model: type[Model], values: dict[str, Any], prefix: str) -> Model:
     except ValidationError as error:
         first = error.errors()[0]
         key = f"{prefix}{first['loc'][0]}"
-        problem = first["msg"].replace("Input should", "should")
+        problem = first["msg"].replace("Input should", "should").removeprefix("Value error, ")
         raise Refusal(f"{key} {problem}, not {first['input']!r}.") from None

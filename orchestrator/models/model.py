@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,25 +18,17 @@ from metatrail.algorithms.episodic.running_statistics import body_for, has_one_b
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.uneven_support import SupportSetup
 from metatrail.algorithms.options import marked
-from metatrail.datasets.cache import default_cache
-from metatrail.datasets.files.archives import read_bytes
-from metatrail.datasets.files.duplicates import refuse_two_labels
-from metatrail.datasets.sharding.decoding import read_inputs
-from metatrail.datasets.sources.own.folder import labelled
-from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import Picture
+from metatrail.datasets.sources.own.labelled_image import composed
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.models import replay_images
 from metatrail.orchestrator.models.classifier import Classifier, PathLike
 from metatrail.orchestrator.models.replay_images import Withheld
+from metatrail.orchestrator.models.support import Examples, Support, read_support
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
 from metatrail.orchestrator.storage.migrations import current_state
 from metatrail.orchestrator.storage.model_folder import REPLAY, write_model
 from metatrail.orchestrator.storage.schema import FORMAT, ModelCard, Options
 from metatrail.orchestrator.trial.build import build_learner, build_network
-
-Support = PathLike | Mapping[str, Sequence[PathLike]]
-"""Labelled images in any form that `images=` takes, or image files by label."""
 
 BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
 MOST_SUPPORT_VALUES = 25_000_000  # in one few-shot batch: about 1,200 images of 84 pixels
@@ -62,18 +54,21 @@ class Model:
         built = build_learner(self.card.spec, self.network, self.source)
         return replace(built, **changes)
 
-    def adapt(self, support: Support) -> Classifier:
-        """Fit any number of classes from a few images of each. The model itself is unchanged."""
-        labels, task = self.read(support)
+    def adapt(self, support: Support, *settings: str) -> Classifier:
+        """Fit any number of classes from a few images of each. The model itself is unchanged.
+
+        `settings` are the `data.KEY=VALUE` that say how the support is read.
+        """
+        labels, task, preprocessing = self.read(support, settings)
         if self.card.spec.kind == "few_shot":
             room = max(MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways), 1)
             fits = [self.fit(task.take(batch)) for batch in task.even_batches(room)]
             return Classifier(
-                labels, lambda x: torch.stack([f(x) for f in fits]).mean(0), self.card.preprocessing
+                labels, lambda x: torch.stack([f(x) for f in fits]).mean(0), preprocessing
             )
         rows = list(range(task.ways))
-        if set(map(str, labels)) <= set(self.card.labels):  # the shared head already knows them
-            rows = [self.card.labels.index(str(label)) for label in labels]
+        if shared := self.shared_outputs(labels):
+            rows = shared
             task = replace(task, labels=np.array(rows)[task.labels], ways=len(self.card.labels))
         learner, key = self.learner(), Key(("adapt",))
         learner = replace(learner, **dict.fromkeys(marked(type(learner), "replay"), 0))
@@ -81,7 +76,13 @@ class Model:
             learner = replace(learner, setup=SupportSetup(**vars(learner.setup)))
         state, _ = learner.learn(self.state, [*self.tasks, task], key)
         predict = learner.adapt(state, task, key)
-        return Classifier(labels, lambda x: predict(x)[..., rows], self.card.preprocessing)
+        return Classifier(labels, lambda x: predict(x)[..., rows], preprocessing)
+
+    def shared_outputs(self, labels: Sequence[object]) -> list[int]:
+        """Those of a head that all tasks share, if it knows all these labels."""
+        known = {composed(label): row for row, label in enumerate(self.card.labels)}
+        names = [composed(str(label)) for label in labels]
+        return [known[name] for name in names] if known.keys() >= set(names) else []
 
     def fit(self, support: Batch) -> Predictor:
         """A few-shot model's predictor for tensors; the way to use a regression model."""
@@ -113,14 +114,14 @@ class Model:
         known = self.card.adaptations
         return known[min(known, key=distance)] if known else {}
 
-    def learn(self, support: Support) -> "Model":
+    def learn(self, support: Support, *settings: str) -> "Model":
         """An online model that has learned one more task."""
         if self.card.spec.kind != "online":
             raise Refusal(f"{self.card.spec.learner.name} is a few-shot learner: use adapt.")
         if any(isinstance(task, Withheld) for task in self.tasks):
             raise replay_images.images_missing()
-        labels, task = self.read(support)
-        if self.card.labels and list(map(str, labels)) != self.card.labels:
+        labels, task, preprocessing = self.read(support, settings)
+        if len(shared := self.shared_outputs(labels)) != len(self.card.labels):
             raise Refusal(
                 f"All tasks of this model share the labels {', '.join(self.card.labels)}, so "
                 "another task needs exactly those. For other labels, use adapt."
@@ -130,9 +131,17 @@ class Model:
                 f"This model learns tasks of up to {self.card.spec.data.outputs} classes, and "
                 f"this one has {task.ways}. Split it, or use adapt."
             )
+        if shared:
+            task = replace(task, labels=np.array(shared)[task.labels])
         key = Key((self.card.spec.seed, len(self.tasks), "learn"))
         state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
-        return replace(self, state=state, tasks=[*self.tasks, task], replay_folder=None).packed()
+        card = self.card.model_copy(
+            update={"preprocessing": preprocessing | self.card.preprocessing}
+        )
+        taught = replace(
+            self, card=card, state=state, tasks=[*self.tasks, task], replay_folder=None
+        )
+        return taught.packed()
 
     def packed(self) -> "Model":
         """With tasks that own their images, and only those that the learner may replay."""
@@ -142,24 +151,10 @@ class Model:
             replayed &= set(learner.buffered(self.state))
         return replace(self, tasks=[packed(t, n in replayed) for n, t in enumerate(self.tasks)])
 
-    def read(self, support: Support) -> tuple[list[str], Task]:
+    def read(self, support: Support, settings: Sequence[str] = ()) -> Examples:
         if self.card.spec.data.regression:
             raise Refusal("This is a regression model, so it cannot label images. Use Model.fit.")
-        if isinstance(support, Mapping):
-            by_label = {label: [Picture(str(p)) for p in paths] for label, paths in support.items()}
-        else:
-            by_label = labelled(Path(support), default_cache())
-        if empty := [str(label) for label, pictures in by_label.items() if not pictures]:
-            raise DataError(f"No images for {', '.join(empty)}. Add some, or remove these classes.")
-        if len(by_label) < 2:
-            raise DataError(f"The support needs 2 or more classes, and it has {len(by_label)}.")
-        labels = sorted(by_label, key=str)
-        pictures = [picture for label in labels for picture in by_label[label]]
-        rows = read_inputs(pictures, self.card.preprocessing)
-        numbers = np.repeat(np.arange(len(labels)), [len(by_label[label]) for label in labels])
-        contents = (hashlib.sha256(read_bytes(picture)).digest() for picture in pictures)
-        refuse_two_labels(zip(contents, (labels[n] for n in numbers), pictures, strict=True))
-        return labels, Task(torch.from_numpy(rows), np.arange(len(rows)), numbers, len(labels))
+        return read_support(support, settings, self.card.preprocessing)
 
     def save(self, folder: PathLike, with_images: bool = False) -> None:
         """Without images a model can be shared, and only its sweep's owner can teach it more."""

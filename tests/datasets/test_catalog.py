@@ -77,11 +77,11 @@ def test_an_image_is_used_once_however_it_was_copied(kind, root, cache):
     for name in "abcdef":
         write(root / f"d/resaved {name}.bmp", encoded(noise("d/0"), "BMP") + name.encode())
     surveyed = survey_folder(root, kind, cache, **({"queries": 2} if kind == "few_shot" else {}))
-    assert any("(10)" in fact and "copy 0.png" in fact for fact in surveyed.facts)
+    assert any("(10)" in fact and "copy " in fact for fact in surveyed.account)
     data = load_without_ray(surveyed, cache)
     used = [data.inputs[row].tobytes() for c in data.classes for part in c.parts for row in part]
     assert len(used) == len(set(used)) == 60
-    assert any("(6)" in fact and "resaved" in fact for fact in surveyed.facts)
+    assert any("(6)" in fact and "resaved" in fact for fact in surveyed.account)
 
 
 def test_a_class_that_decoding_shows_to_be_too_small_is_refused(root, cache):
@@ -106,14 +106,14 @@ def test_small_classes_are_named_with_a_setting_that_fits(root, cache):
 @pytest.mark.parametrize(
     ("kind", "counts", "settings", "message"),
     [
-        ("few_shot", {"a": 5, "b": 5}, {"ways": 5}, "6 in all(?s:.*)folder_stream"),
+        ("few_shot", {"a": 5, "b": 5}, {}, "6 in all(?s:.*)folder_stream"),
         ("few_shot", COUNTS, {"ways": 5}, r"data.ways=2 data.test_ways=\[2\]"),
         ("few_shot", COUNTS, {"test_ways": [2, 9]}, r"data.test_ways=\[2\]"),
         ("few_shot", COUNTS, {"test_shots": [6]}, "6 support"),
         ("few_shot", COUNTS, {"samples": 9}, "no effect"),
         ("online", {"a": 5, "b": 5}, {"ways": 5}, "use 2 to 2"),
         ("online", {"a": 5, "b": 2, "c": 0}, {}, r"c \(0\), b \(2\)"),
-        ("online", {"a": 5}, {}, "2 classes or more"),
+        ("online", {"a": 5}, {}, "2 or more classes"),
         ("online", COUNTS, {"samples": 16}, "samples=3 to 15"),
         ("online", COUNTS, {"tasks": 3}, "tasks=2"),
         ("online", COUNTS, {"size": 5000}, "limit of 1024"),

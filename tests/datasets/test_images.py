@@ -40,6 +40,7 @@ ORDINARY = {
     "16-bit pgm": (encoded(flat("I;16", 128 * 257), "PPM"), GREY),
     "float tiff": (encoded(flat("F", 0.5), "TIFF"), GREY),
     "webp": (encoded(flat("RGB", ORANGE), "WEBP", lossless=True), ORANGE),
+    "heic": (encoded(flat("RGB", ORANGE), "HEIF", quality=95), ORANGE),
     "bmp": (encoded(flat("RGB", ORANGE), "BMP"), ORANGE),
     "broken profile": (encoded(flat("RGB", ORANGE), icc_profile=b"nonsense"), ORANGE),
 }
@@ -60,13 +61,15 @@ def test_a_colour_profile_is_applied(root):
     assert np.abs(read_inputs([path], PLAIN).astype(int) - ORANGE[::-1]).max() <= 2
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "HEIF"])
 def test_a_photo_taken_sideways_is_upright(format, root):
     stored = Image.new("RGB", (64, 32), "black")
     stored.paste("white", (0, 0, 32, 32))
     exif = Image.Exif()
     exif[0x0112] = 6  # the stored left side is the top
-    image = read_inputs([write(root / "a.jpg", encoded(stored, format, exif=exif))], PLAIN)[0]
+    image = read_inputs(
+        [write(root / "a.jpg", encoded(stored, format, exif=exif.tobytes()))], PLAIN
+    )[0]
     assert image[:3].min() > 230 and image[5:].max() < 25
 
 

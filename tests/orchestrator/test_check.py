@@ -1,6 +1,9 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
+from without_ray import run_here
 
 from metatrail.orchestrator.cli.main import main
 
@@ -58,3 +61,47 @@ def test_list_names_every_learner_with_its_rates(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert any(line.startswith("osml beta1 beta2 beta3 beta4 beta5") for line in lines)
     assert any(line.startswith("hml_no_omega alpha beta hml") for line in lines)
+
+
+def check_json(photos, capsys, *overrides):
+    code = check(photos, "--json", *overrides)
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_check_tells_scripts_what_a_run_would_use(photos, capsys):
+    (photos / "class 0/copy.png").write_bytes((photos / "class 0/0.png").read_bytes())
+    (photos / "notes.md").write_text("Ours.")
+    code, found = check_json(photos, capsys, "experiment=folder_stream")
+    assert (code, found["problems"], found["classes"], found["images"]) == (0, [], 30, 180)
+    assert found["splits"] == {"train": 120, "validation": 30, "test": 30}
+    assert found["labels_from"] == "the names of the folders in photos, as CLASS/IMAGE"
+    assert [each["count"] for each in found["left_out"]] == [1, 1]
+    assert found["left_out"][0]["examples"] == ["notes.md"]
+    _, found = check_json(photos, capsys, "experiment=folder_few_shot")
+    assert found["split_classes"] == {"train": 19, "validation": 5, "test": 6}
+    assert found["splits"] == {"train": 114, "validation": 30, "test": 36}
+    assert not (photos.parent / "out").exists()
+
+
+def test_a_script_can_follow_the_advice_that_check_gives_it(photos, capsys):
+    (photos / "lone").mkdir()
+    Image.new("RGB", (9, 9)).save(photos / "lone/0.png")
+    code, found = check_json(photos, capsys, "experiment=folder_few_shot")
+    assert (code, found["images"]) == (2, 0) and "lone (1)" in found["problems"][0]
+    (choice,) = found["choices"]
+    code, found = check_json(photos, capsys, "experiment=folder_few_shot", *choice["add"])
+    assert (code, found["classes"], found["images"]) == (0, 30, 180)
+    assert "Blank images" in found["warnings"][0]
+    code, found = check_json(photos, capsys, "data.layot=CLASS")
+    assert code == 2 and "Did you mean data.layout" in found["problems"][0]
+
+
+def test_run_says_what_it_read_and_its_trials_do_not_depend_on_how(photos, monkeypatch, capsys):
+    (photos / "notes.md").write_text("Ours.")
+    places = [f"images={photos}", f"out={photos.parent / 'out'}"]
+    command = ["experiment=folder_few_shot", "budget=smoke", "learners=[protonet]", *places]
+    assert run_here(monkeypatch, *command)
+    printed = capsys.readouterr().out
+    for line in ("Labels: from the names", "Splits: held out by Metatrail", "(1): notes.md"):
+        assert line in printed
+    assert run_here(monkeypatch, *command, "data.layout=CLASS", "data.min_images=2") == []

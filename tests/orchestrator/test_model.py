@@ -212,9 +212,11 @@ def test_the_support_is_read_as_a_sweeps_images_are(hml, tmp_path):
     with pytest.raises(DataError, match="same image is in two classes"):
         model.adapt(support)
     (support / "Pear/Anjou").mkdir()
-    (support / "Pear/stray.jpg").rename(support / "Pear/Anjou/0.jpg")
-    with pytest.raises(DataError, match=r"these do not: Fruit/Pear/Anjou/0\.jpg"):
+    (support / "Pear/stray.jpg").unlink()
+    (support / "Pear/0.png").rename(support / "Pear/Anjou/0.png")
+    with pytest.raises(DataError, match=r"(?s)Fruit/Pear/Anjou.*data\.layout=ANY/CLASS"):
         model.adapt(support.parent)
+    assert model.adapt(support.parent, "data.layout=ANY/CLASS").labels == ["Apple", "Leek", "Pear"]
 
 
 @pytest.mark.parametrize("name", ["osml", "osml_plus", "dpm", "hsml", "ftml", "joint"])

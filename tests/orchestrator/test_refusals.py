@@ -122,5 +122,5 @@ def test_windows_gets_one_sentence(monkeypatch, capsys):
 
 def test_the_least_pillow_knows_every_format_that_we_ask_it_for():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    (least,) = (each.split(">=")[1] for each in project["dependencies"] if "pillow" in each)
+    (least,) = (each.split(">=")[1] for each in project["dependencies"] if "pillow>" in each)
     assert tuple(map(int, least.split("."))) >= (11, 3)  # before it, AVIF is a KeyError

@@ -1,1 +1,1 @@
-"""A user's own images, labelled by folders or by a table."""
+"""A user's own images. `collection.py` brings each source to one table, for `listing.py`."""

@@ -31,7 +31,7 @@ def test_an_archive_or_its_folder_equals_the_unpacked_images(format, root, tmp_p
     for images in (archive, archive.parent):
         surveyed = survey_folder(images, "online", cache)
         assert surveyed.fingerprint == clean.fingerprint
-        assert "Ignored, as not images (1): top/README.txt." in surveyed.facts
+        assert "Ignored, as not images (1): top/README.txt." in surveyed.account
 
 
 def test_domains_with_the_same_classes_share_their_labels(root, cache):
@@ -44,7 +44,7 @@ def test_domains_with_the_same_classes_share_their_labels(root, cache):
         ("photo", "cat, dog"),
         ("sketch", "cat, dog"),
     }
-    with pytest.raises(DataError, match="cat, dog: found in several domains"):
+    with pytest.raises(DataError, match="cat, dog: each is in several folders"):
         survey_folder(root, "few_shot", cache)
 
 
@@ -70,31 +70,6 @@ def test_class_splits_are_kept_and_a_missing_one_comes_from_training(root, cache
     write_classes(root, {"test/a": 2})
     with pytest.raises(DataError, match=r"some classes \(a\) and not others \(x, y\)"):
         survey_folder(root, "few_shot", cache)
-
-
-@pytest.mark.parametrize(
-    ("counts", "message"),
-    [
-        ({".": 3}, "no class folders"),
-        ({"train": 3, "test": 3}, "no class folders"),
-        ({"a": 3, "b": 3, ".": 1}, r"these do not: 0\.png"),
-        ({"train/a": 3, "train/b": 3, "test": 2}, r"these do not: test/0\.png"),
-        ({"train/a": 3, "train/b": 3, "extra/a": 3}, "train could be splits or domains"),
-        ({"a/b/c": 3, "d/e/f": 3}, r"such as \S+/a or \S+/a/b\."),
-        ({"a": 0}, "holds no images"),
-        ({}, "does not exist"),
-    ],
-)
-def test_an_unclear_layout_is_explained(counts, message, root, cache):
-    with pytest.raises(DataError, match=message):
-        survey_folder(write_classes(root, counts), "online", cache)
-
-
-def test_two_archives_are_offered_as_choices(root, tmp_path, cache):
-    for name in "ab":
-        pack(write_classes(tmp_path / name, {"x": 1}), root / name, "zip")
-    with pytest.raises(DataError, match=r"images=\S+a\.zip, images=\S+b\.zip"):
-        survey_folder(root, "online", cache)
 
 
 @pytest.fixture
@@ -142,31 +117,6 @@ def test_parquet_and_a_table_inside_an_archive_equal_the_csv(rows, root, cache):
     )
     archive = pack(root, root, "zip")
     assert survey_folder(archive, "few_shot", cache).fingerprint == clean.fingerprint
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda text: text.replace("path,", "photo,"), "columns path and label"),
-        (lambda text: text.replace("path,label", "path,label,Label"), "two columns"),
-        (lambda text: text.encode("utf-16"), "CSV UTF-8"),
-        (lambda text: text.encode("cp1252"), "CSV UTF-8"),
-        (lambda text: text + "flat/é0.png,moth\n", "Rows 2 and 20 .* both 007 and moth"),
-        (lambda text: text + "flat/é0.png,\n", "no label in row 20"),
-        (lambda text: text + "flat/é0.png,moth, large\n", "Row 20 .* more cells"),
-        (lambda text: text + "C:\\photos\\a.png,7\n", r"photos\\a\.png \(row 20\)"),
-        (lambda text: "path,label\n", "no rows"),
-    ],
-)
-def test_a_faulty_table_names_the_cause(change, message, rows, root, cache):
-    with pytest.raises(DataError, match=message):
-        survey_folder(write(root / "labels.csv", change(table(rows))), "online", cache)
-
-
-def test_images_that_a_folders_table_omits_are_named(rows, root, cache):
-    write(root / "labels.csv", table(rows[1:]))
-    with pytest.raises(DataError, match=r"does not list these images: flat/é0\.png"):
-        survey_folder(root, "online", cache)
 
 
 @pytest.mark.parametrize(

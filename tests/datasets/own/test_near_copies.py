@@ -1,7 +1,9 @@
 import gzip
 import io
+import re
 import shutil
 import zipfile
+from itertools import product
 
 import numpy as np
 import pytest
@@ -145,3 +147,35 @@ def test_real_drawings_stay_distinct_and_real_copies_are_found(real_data):
     for name in ("recompressed", "halved", "brightened"):
         groups = groups_of(originals + list(map(EDITS[name], originals)))
         assert np.array_equal(groups[:200], groups[200:]), name
+
+
+NAMED_COPIES = {
+    "roboflow": ("p{}_jpg.rf.0a1b", ["p{}_jpg.rf.2c3d", "p{}_jpg.rf.4e5f"]),
+    "suffixes": ("IMG_{}", ["IMG_{}_rot90", "IMG_{}_aug_2_flipped"]),
+    "prefixes": ("{}", ["aug_1_{}", "rotated-{}"]),
+    "words": ("leaf{}", ["leaf{}_crop_2", "leaf{} - Copy"]),
+    "no source": ("s{}_aug0", ["s{}_aug1", "s{}_rot_180"]),
+}
+
+
+@pytest.mark.parametrize("naming", NAMED_COPIES)
+def test_turned_copies_are_known_by_their_names(naming, root, cache):
+    source, copies = NAMED_COPIES[naming]
+    for label, number in product("ab", range(5)):
+        image = photo(f"{label}{number}")
+        for turns, name in enumerate([source, *copies]):
+            write(
+                root / label / f"{name.format(number)}.png", image.rotate(90 * turns, expand=True)
+            )
+    used = files(survey_folder(root, "online", cache))
+    assert [re.search(r"\d", name.replace("aug_1", ""))[0] for name in used] == list("0123401234")
+    if naming not in ("roboflow", "no source"):
+        assert used == [f"{label}/{source.format(n)}.png" for label in "ab" for n in range(5)]
+    assert len(files(survey_folder(root, "online", cache, near_copies="keep"))) == 30
+
+
+@pytest.mark.parametrize("name", ["wheat_crop_{}", "dog_aug_{}", "cat ({})", "mirror_{}", "{}_rot"])
+def test_names_that_only_look_like_copies_are_none(name, root, cache):
+    for label, number in product("ab", range(5)):
+        write(root / label / f"{name.format(number)}.png", photo(f"{label}{number}"))
+    assert len(files(survey_folder(root, "online", cache))) == 10

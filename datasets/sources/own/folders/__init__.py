@@ -1,0 +1,1 @@
+"""Labels from the names of folders. `tree.py` is the way in."""

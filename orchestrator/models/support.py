@@ -1,0 +1,77 @@
+"""The labelled images that a model adapts to, read as `images=` is."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from metatrail.algorithms.core import Task
+from metatrail.datasets.cache import default_cache
+from metatrail.datasets.files import levels
+from metatrail.datasets.files.duplicates import with_contents, with_one_label
+from metatrail.datasets.sharding.decoding import read_inputs
+from metatrail.datasets.sources.own.listing import labelled
+from metatrail.datasets.specs import Choice, DataError, Reading, some
+from metatrail.datasets.types import ImageClass, LeftOut, Picture
+from metatrail.orchestrator.models.classifier import PathLike
+
+Support = PathLike | Mapping[str, Sequence[PathLike]] | Any
+"""Labelled images in any form that `images=` takes, or image files by label."""
+
+Classes = list[ImageClass[Picture]]
+
+
+class Examples(NamedTuple):
+    labels: list[str]
+    task: Task
+    preprocessing: dict[str, Any]  # with the range of any images of over 8 bits
+
+
+def read_support(
+    support: Support, settings: Sequence[str], preprocessing: dict[str, Any]
+) -> Examples:
+    """`settings` are `data.KEY=VALUE`, as in a sweep."""
+    reading = Reading()
+    if settings:
+        from metatrail.orchestrator.config.keys import reading_of  # Hydra is slow to import
+
+        reading = reading_of(settings)
+    classes, left_out = _classes(support, reading)
+    # The order of the files stays, since a learner's minibatches follow it.
+    known = {(p.path, p.member): p for c in with_contents(classes, None) for p in c.train}
+    classes = [each.map(lambda part: [known[p.path, p.member] for p in part]) for each in classes]
+    classes, disputed = with_one_label(classes, skip=reading.unmatched == "skip")
+    small = [each.name for each in classes if len(each.train) < (reading.min_images or 0)]
+    classes = [each for each in classes if len(each.train) >= (reading.min_images or 0)]
+    if empty := [each.name for each in classes if not each.train]:
+        raise DataError(
+            f"No images for {some(empty)}. Add some, or remove these classes.",
+            [Choice({"data.min_images": "1"}, "leave them out")],
+        )
+    if len(classes) < 2:
+        raise DataError(f"The support needs 2 or more classes, and it has {len(classes)}.")
+    for each in (*left_out, *disputed, *LeftOut.of("Classes that are too small", small)):
+        logging.getLogger(__name__).warning(f"Not in the support. {each}")
+
+    pictures = [picture for each in classes for picture in each.train]
+    if ranges := levels.ranges_for(pictures, reading.levels, preprocessing.get("levels", {})):
+        preprocessing = preprocessing | {"levels": ranges}
+    rows = torch.from_numpy(read_inputs(pictures, preprocessing))
+    numbers = np.repeat(np.arange(len(classes)), [len(each.train) for each in classes])
+    task = Task(rows, np.arange(len(rows)), numbers, len(classes))
+    return Examples([each.name for each in classes], task, preprocessing)
+
+
+def _classes(support: Support, reading: Reading) -> tuple[Classes, list[LeftOut]]:
+    if isinstance(support, str | os.PathLike):
+        return labelled(Path(support), reading, default_cache())
+    from metatrail.datasets.sources.own import in_memory  # Arrow is slow to import
+
+    if isinstance(support, Mapping) and not in_memory.is_data_set(support):
+        labels = sorted(support, key=str)
+        return [ImageClass(x, [Picture(str(path)) for path in support[x]]) for x in labels], []
+    return labelled(in_memory.saved(support, default_cache()), reading, default_cache())
