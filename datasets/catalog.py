@@ -40,6 +40,8 @@ SOURCES: dict[str, tuple[str, Kind | None]] = {
     "omniglot": ("omniglot.omniglot", "few_shot"),
     "mini_imagenet": ("mini_imagenet.mini_imagenet", "few_shot"),
     "cifar_fs": ("cifar.cifar_fs", "few_shot"),
+    "cub": ("cub.cub", "few_shot"),
+    "tiered_imagenet": ("tiered_imagenet.tiered_imagenet", "few_shot"),
     "sun": ("scenes.sun", "few_shot"),
     "places": ("scenes.places", "few_shot"),
     "regression": ("", "few_shot"),

@@ -1,6 +1,7 @@
 """CIFAR-FS (Bertinetto et al., 2019): all 600 images of each CIFAR-100 class, split by class."""
 
 import io
+from dataclasses import replace
 from functools import partial
 from zipfile import ZipFile
 
@@ -9,9 +10,8 @@ from PIL import Image
 
 from metatrail.datasets.files.archives import Files, list_files, read_bytes, repacked, stamp
 from metatrail.datasets.files.downloads import Remote
-from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sources import named
-from metatrail.datasets.specs import DataError, some
+from metatrail.datasets.specs import DataError
 from metatrail.datasets.types import Listing, Picture, Request
 
 FOLDER, IMAGES, SIDE = "cifar100", 60_000, 32
@@ -35,11 +35,9 @@ PARTS = dict.fromkeys(VALIDATION.split(), "validation") | dict.fromkeys(TEST.spl
 def cifar_fs(request: Request) -> Listing:
     files = named.gather(request, FOLDER, BINARY, bundle="train.bin")
     classes = named.by_folder(files) or named.by_folder(_from_binary(request, files))
-    if lacking := sorted(PARTS.keys() - {each.name for each in classes}):
-        raise named.missing(request, FOLDER, f"{ADVICE}. Not found: {some(lacking)}")
-    notes = named.incomplete("CIFAR-100", classes, IMAGES)
-    split, copies = identified(named.standard_split(classes, PARTS), request.cache)
-    return Listing(split, size=SIDE, test_ways=(5,), notes=notes, left_out=copies)
+    named.require(request, FOLDER, ADVICE, PARTS, classes)
+    listing = named.benchmark(request, "CIFAR-100", classes, PARTS, IMAGES)
+    return replace(listing, size=SIDE, test_ways=(5,))
 
 
 def _from_binary(request: Request, files: Files) -> Files:

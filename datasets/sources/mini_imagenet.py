@@ -10,7 +10,7 @@ from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.splits import PAPER_TEST, PAPER_TRAIN, split_like_paper
 from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
-FOLDER, IMAGES = "mini_imagenet", 60_000
+FOLDER, TITLE, IMAGES = "mini_imagenet", "miniImageNet", 60_000
 ADVICE = (
     "class folders named like n01532829, or train.csv, val.csv and test.csv with their images. "
     "ImageNet's terms need your consent, and pickled copies are not read, as they can run code"
@@ -27,9 +27,7 @@ PARTS = dict.fromkeys(VALIDATION.split(), "validation") | dict.fromkeys(TEST.spl
 
 
 def mini_imagenet(request: Request) -> Listing:
-    classes, notes = _classes(request)
-    split, copies = identified(named.standard_split(classes, PARTS), request.cache)
-    return Listing(split, notes=notes, left_out=copies)
+    return named.benchmark(request, TITLE, _classes(request), PARTS, IMAGES)
 
 
 def filtered(request: Request) -> Listing:
@@ -37,7 +35,8 @@ def filtered(request: Request) -> Listing:
 
     Shared images keep their part, so none is trained on under one filter and scored under another.
     """
-    classes, notes = _classes(request)
+    classes = _classes(request)
+    notes = named.incomplete(TITLE, classes, IMAGES)
     classes, copies = identified(classes, request.cache)
     each_filter = PAPER_TEST + PAPER_TRAIN
     scarce = {each.name for each in classes if len(each.train) < len(FILTERS) * each_filter}
@@ -54,14 +53,13 @@ def filtered(request: Request) -> Listing:
     return Listing(stream, notes=notes, left_out=copies)
 
 
-def _classes(request: Request) -> tuple[list[ImageClass[Picture]], list[str]]:
+def _classes(request: Request) -> list[ImageClass[Picture]]:
     files = named.gather(request, FOLDER, ADVICE)
     classes = named.by_folder(files)
     if not PARTS.keys() <= {each.name for each in classes}:
         classes = _from_tables(files) or classes
-    if lacking := sorted(PARTS.keys() - {each.name for each in classes}):
-        raise named.missing(request, FOLDER, f"{ADVICE}. Not found: {some(lacking)}")
-    return classes, named.incomplete("miniImageNet", classes, IMAGES)
+    named.require(request, FOLDER, ADVICE, PARTS, classes)
+    return classes
 
 
 def _from_tables(files: Files) -> list[ImageClass[Picture]]:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 
 from metatrail.datasets.files.archives import Files, is_archive, is_image, list_files
 from metatrail.datasets.files.downloads import Remote, fetch, places
-from metatrail.datasets.specs import DataError
+from metatrail.datasets.files.duplicates import identified
+from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.splits import held_out
-from metatrail.datasets.types import ImageClass, Picture, Request
+from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
 
 def gather(request: Request, folder: str, otherwise: Remote | str, bundle: str = "") -> Files:
@@ -57,11 +58,28 @@ def by_folder(files: Files) -> list[ImageClass[Picture]]:
     return by_label((name[-2], each) for name, each in images_in(files).items() if len(name) > 1)
 
 
-def standard_split(
-    classes: list[ImageClass[Picture]], parts: Mapping[str, str]
-) -> list[ImageClass[Picture]]:
+def require(
+    request: Request,
+    folder: str,
+    advice: str,
+    names: Iterable[str],
+    found: list[ImageClass[Picture]],
+) -> None:
+    if lacking := sorted(set(names) - {each.name for each in found}):
+        raise missing(request, folder, f"{advice}. Not found: {some(lacking)}")
+
+
+def benchmark(
+    request: Request,
+    title: str,
+    classes: list[ImageClass[Picture]],
+    parts: Mapping[str, str],
+    images: int,
+) -> Listing:
     """`parts` says which classes are for `validation` and `test`. The others are for training."""
-    return [held_out(each, parts[each.name]) if each.name in parts else each for each in classes]
+    split = [held_out(each, parts[each.name]) if each.name in parts else each for each in classes]
+    split, copies = identified(split, request.cache)
+    return Listing(split, notes=incomplete(title, classes, images), left_out=copies)
 
 
 def incomplete(title: str, classes: list[ImageClass[Picture]], usual: int) -> list[str]:

@@ -1,6 +1,6 @@
 import pytest
 
-from metatrail.datasets.sources import cifar, domains, omniglot, rainbow
+from metatrail.datasets.sources import cifar, cub, domains, omniglot, rainbow
 
 
 @pytest.fixture
@@ -18,6 +18,7 @@ def no_mirrors(monkeypatch):
     """No test reaches a real data set's host, even when a reader is broken."""
     named = {
         cifar: ("BINARY",),
+        cub: ("ARCHIVE",),
         omniglot: ("BACKGROUND", "EVALUATION"),
         domains: ("FLOWERS", "FLOWER_LABELS", "AIRCRAFT"),
     }

@@ -15,7 +15,7 @@ from sample_data import load_without_ray, noise, pack, write, write_classes
 from scipy.io import savemat
 
 from metatrail.datasets.catalog import SOURCES, survey
-from metatrail.datasets.sources import cifar, mini_imagenet, rainbow
+from metatrail.datasets.sources import cifar, mini_imagenet, rainbow, tiered_imagenet
 from metatrail.datasets.specs import DataError, DataSpec
 
 
@@ -136,6 +136,38 @@ def test_cifar_fs_reads_folders_and_the_official_binary_files_alike(root, tmp_pa
         named("cifar_fs", tmp_path / "cut", cache)
 
 
+def parts_by_name(surveyed):
+    return {each.name: [bool(part) for part in each.parts].index(True) for each in surveyed.rows}
+
+
+def test_cub_is_split_by_its_classes_numbers_and_has_no_masks(root, tmp_path, cache):
+    birds = [f"{number:03}.Bird" for number in range(1, 201)]
+    write_classes(tmp_path / "work/CUB_200_2011/images", dict.fromkeys(birds, 2))
+    write_classes(tmp_path / "work", {f"segmentations/{bird}": 1 for bird in birds})
+    write(tmp_path / "work/attributes.txt", "1 has_bill_shape::curved")
+    shutil.copytree(tmp_path / "work", tmp_path / "unpacked/cub")
+    pack(tmp_path / "work", root / "cub/birds", "gztar").rename(root / "cub/CUB_200_2011.tgz")
+    surveyed = named("cub", root, cache)
+    assert class_counts(surveyed) == [100, 50, 50] and "400 images" in surveyed.notes[0]
+    assert [parts_by_name(surveyed)[bird] for bird in birds[:5] + birds[-1:]] == [0, 1, 0, 2, 0, 2]
+    assert named("cub", tmp_path / "unpacked", cache).fingerprint == surveyed.fingerprint
+    shutil.rmtree(tmp_path / "unpacked/cub/CUB_200_2011/images/007.Bird")
+    with pytest.raises(DataError, match="Found 199 such folders"):
+        named("cub", tmp_path / "unpacked", cache)
+
+
+def test_tiered_imagenet_takes_its_classes_out_of_imagenet(root, cache):
+    classes = [*tiered_imagenet.TRAINING.split(), *tiered_imagenet.PARTS]
+    train = write_classes(root / "tiered_imagenet/train", dict.fromkeys([*classes, "n09229709"], 2))
+    surveyed = named("tiered_imagenet", root, cache)
+    assert class_counts(surveyed) == [351, 97, 160] and "1,216 images" in surveyed.notes[0]
+    brambling, retriever, face_powder = "n01530575", "n02099267", "n03314780"
+    assert list(map(parts_by_name(surveyed).get, (brambling, retriever, face_powder))) == [0, 1, 2]
+    shutil.rmtree(train / brambling)
+    with pytest.raises(DataError, match=f"Not found: {brambling}"):
+        named("tiered_imagenet", root, cache)
+
+
 def test_no_filter_trains_on_an_image_that_another_tests_on(root, cache, monkeypatch):
     monkeypatch.setattr(mini_imagenet, "PARTS", {})
     write_classes(root / "mini_imagenet", {"plenty": 300, "scarce": 110})
@@ -216,7 +248,9 @@ def test_sun_reads_nested_scenes_and_says_what_it_leaves_out(root, cache):
     assert "Left out: 3 images" in str(surveyed.facts) and "10 images: zoo" in str(surveyed.facts)
 
 
-@pytest.mark.parametrize("source", ["sun", "places", "mini_imagenet", "fine_grained", "mixed"])
+@pytest.mark.parametrize(
+    "source", ["sun", "places", "mini_imagenet", "tiered_imagenet", "fine_grained", "mixed"]
+)
 def test_data_that_cannot_be_downloaded_says_what_to_put_where(source, root, cache):
     with pytest.raises(DataError, match=f"Put into {root}/"):
         named(source, root, cache)
@@ -231,10 +265,13 @@ def test_data_that_cannot_be_downloaded_says_what_to_put_where(source, root, cac
         ("mixed", [300] * 3, 60),
         ("omniglot", [4 * 861, 103, 659], None),
         ("mini_imagenet", [64, 16, 20], None),
+        ("cifar_fs", [64, 16, 20], None),
         ("places", [64, 16, 20], None),
     ],
 )
 def test_the_real_data_has_the_expected_splits(source, classes, tasks, real_data, cache):
+    if source == "cifar_fs" and not (real_data / cifar.FOLDER).exists():
+        pytest.skip("METATRAIL_DATA has no CIFAR-100")
     surveyed = named(source, real_data, cache)
     assert (class_counts(surveyed), surveyed.spec.tasks) == (classes, tasks)
     assert_no_image_in_two_parts(surveyed)

@@ -13,7 +13,7 @@ import pytest
 
 ROWS = int(os.environ.get("METATRAIL_ROWS", 30_000))
 MEASURE = """
-import json, resource, sys, time
+import gc, json, os, resource, sys, time
 from pathlib import Path
 from metatrail.datasets.sources.own.collection import read_collection
 from metatrail.datasets.specs import Reading
@@ -22,6 +22,9 @@ def used():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return time.process_time(), peak * (1 if sys.platform == "darwin" else 1024)
 
+if os.fork():  # or the peak would start at that of the tests' process
+    sys.exit(os.wait()[1])
+gc.set_threshold(50_000)  # as the command does
 path, before = Path(sys.argv[1]), used()
 rows = read_collection(path, Reading(), path.parent, as_stream=True).rows
 cost = [now - then for now, then in zip(used(), before)]
@@ -60,4 +63,4 @@ def test_ten_times_the_rows_cost_about_ten_times_as_much(layout, tmp_path):
     few_seconds, _ = measured(layout, ROWS // 10, tmp_path)
     seconds, memory = measured(layout, ROWS, tmp_path)
     assert seconds < 30 * few_seconds  # work on pairs of rows would take 100 times as long
-    assert memory < 3000 * ROWS
+    assert 0 < memory < 3000 * ROWS
