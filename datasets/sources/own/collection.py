@@ -17,6 +17,7 @@ from metatrail.datasets.sources.own.labelled_image import (
     paths,
     respellings,
 )
+from metatrail.datasets.sources.own.split_names import NO_PART
 from metatrail.datasets.sources.own.tables import formats, matching
 from metatrail.datasets.sources.own.tables.labels import label_column
 from metatrail.datasets.sources.own.tables.matching import Matched, listed
@@ -44,6 +45,8 @@ def read_collection(root: Path, reading: Reading, cache: Path, as_stream: bool) 
             tree = replace(tree, images=_without_excluded(listed(matches), reading))
         collection = from_folders(tree, given, found, reading)
 
+    in_no_split = [row.picture for row in collection.rows if row.part == NO_PART]
+    collection = replace(collection, rows=[row for row in collection.rows if row.part != NO_PART])
     excluded = {n: file for n, file in found.finder.known.items() if is_excluded(n, reading)}
     if reading.exclude and not excluded:
         raise DataError(
@@ -59,6 +62,7 @@ def read_collection(root: Path, reading: Reading, cache: Path, as_stream: bool) 
     left_out = [
         *collection.left_out,
         *absent,
+        *LeftOut.of("Images of another split than train, val and test", in_no_split),
         *LeftOut.of("Excluded", paths(excluded)),
         *LeftOut.of("Masks", paths(name for name in masks if found.images[name] not in used)),
         *LeftOut.of("Tables that are not used", (t for stack in idle for t in stack.tables)),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN, VALIDATION, TEST, NO_PART = range(4)
 # What people call the parts of an `ImageClass`.
 PARTS = {
     **dict.fromkeys(("train", "training", "trainval"), TRAIN),

@@ -408,10 +408,17 @@ def a_column_that_may_be_a_split(root):
     save(root / "labels.csv", [*HEADER, "is_valid"], cells)
 
 
+@refusal(STREAM, says="The split in row 38 of labels.csv is tset", choices=2)
+def a_misspelt_split(root):
+    put_others(root, "images/x.png", 1)
+    table = partial(flat_with_table, root, [*HEADER, "subset"], "{0.split}")
+    table(more=[["images/x.png", "ash", "tset"]])
+    return {"train, val or test": partial(table, more=[["images/x.png", "ash", "test"]])}
+
+
 @refusal(STREAM, says="The split in row 2 of labels.csv is 0", choices=1)
 def numbers_for_splits(root):
     flat_with_table(root, [*HEADER, "split"], "{0.part}")
-    return {"train, val or test": partial(flat_with_table, root, [*HEADER, "split"], "{0.split}")}
 
 
 @refusal(STREAM, says="into different splits", choices=3)

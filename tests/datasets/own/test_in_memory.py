@@ -8,7 +8,7 @@ from sample_data import load_without_ray, noise, survey_folder, write_classes
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 from without_ray import run_here
 
-import datasets
+import datasets  # Hugging Face's
 from metatrail.datasets.sources.own.in_memory import saved
 from metatrail.datasets.specs import DataError
 from metatrail.orchestrator import api

@@ -219,6 +219,13 @@ def a_column_of_splits_beside_class_folders(root):
     save(root / "partition.csv", ["image_id", "usage"], [[p.file, names[p.split]] for p in PHOTOS])
 
 
+@layout(expected(of("train", "test")), "data.unmatched=skip")
+def a_column_with_a_split_that_is_none(root):
+    put(root, CLASSES)
+    cells = [[photo.file, ("train", "extra", "test")[photo.part]] for photo in PHOTOS]
+    save(root / "partition.csv", ["image_id", "set"], cells)
+
+
 @layout(SPLIT)
 def a_json_of_splits(root):
     put(root, CLASSES)

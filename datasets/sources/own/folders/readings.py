@@ -178,9 +178,9 @@ def _partly_in_splits(folders: Folders) -> Folders:
     below = children(folders)
     for parent in sorted(below, key=len):
         tops = {(*parent, name) for name in parts_of(below[parent])} & below.keys()
-        inside = {f: n for f, n in folders.items() if f[: len(parent) + 1] in tops} if tops else {}
         # A lone `train` may be a class of vehicles, unless it is right at the top.
         if len(tops) > 1 or (tops and len(below[parent]) > 1 and _is_trunk(parent, below)):
+            inside = {f: n for f, n in folders.items() if f[: len(parent) + 1] in tops}
             return {} if SPLIT in _outline(folders) else inside
     return {}
 

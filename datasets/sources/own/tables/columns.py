@@ -1,6 +1,7 @@
 """Which columns hold the label, the split and the group."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from metatrail.datasets.sources.own.split_names import TEST, TRAIN, VALIDATION, parts_of, words
@@ -16,6 +17,7 @@ MEANS_LABEL = re.compile(r"(labels?|class|category|target|choices?)(name|id|idx|
 HINTS_AT_LABEL = re.compile(r"label|class|categor|species|breed|diagnos|^dx$|type$")
 MEASUREMENT = re.compile(r"-?\d*\.\d*[1-9]\d*(e-?\d+)?|\d{4}-\d\d-\d\d[T ]\d.*")
 YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no"}
+MOST_SPLIT_NAMES = 10
 MOSTLY = 0.8  # of the rows have one 1, if columns of 0 and 1 are one-hot
 
 
@@ -109,11 +111,13 @@ def parts(key: str, cells: list[str]) -> Callable[[str], int | None]:
 
 
 def _names_splits(cells: list[str]) -> bool:
-    values = set(cells) - {""}
-    if not 1 < len(values) <= 4:
+    """Most of them, so that a slip in one is refused, and does not hide the splits."""
+    counts = Counter(filter(None, cells))
+    if len(counts) > MOST_SPLIT_NAMES:
         return False
-    found = list(map(parts("", list(values)), values))
-    return None not in found and len(set(found)) > 1
+    part_of = parts("", list(counts))
+    named = sum(count for cell, count in counts.items() if part_of(cell) is not None)
+    return len(set(map(part_of, counts)) - {None}) > 1 and 2 * named > counts.total()
 
 
 def _is_binary(cells: list[str]) -> bool:

@@ -174,8 +174,8 @@ def _refuse_if_labels(table: Table, finder: Finder) -> None:
     """A table with about a row for each image is about the images, even if it names none."""
     rows, images = len(table.numbers), finder.listing
     is_prose = table.name[-1].lower().endswith(".txt") and not SAYS_LABELS.search(table.name[-1])
-    folders = len({name[:-1] for name in images})
-    if not is_prose and max(len(images) / 2, folders + 1) <= rows <= 2 * len(images):
+    is_as_long = len(images) / 2 <= rows <= 2 * len(images)
+    if not is_prose and is_as_long and rows > len({name[:-1] for name in images}):
         first = some((cells[min(1, rows - 1)] for cells in table.columns.values()), 4)
         raise DataError(
             f"{table} has {rows:,} rows, and may label the {len(images):,} images. But it names "

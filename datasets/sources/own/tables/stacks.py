@@ -9,12 +9,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from metatrail.datasets.files.archives import Name
-from metatrail.datasets.sources.own.split_names import parts_of
+from metatrail.datasets.sources.own.split_names import NO_PART, TRAIN, parts_of
 from metatrail.datasets.sources.own.tables import columns
 from metatrail.datasets.sources.own.tables.matching import Matched
 from metatrail.datasets.sources.own.tables.selection import rivals
 from metatrail.datasets.sources.own.tables.table import Columns, Table, called, plain
-from metatrail.datasets.specs import DataError, Reading, some
+from metatrail.datasets.specs import SKIP, Choice, DataError, Reading, some
 
 MOST_IN_TWO_SPLITS = 0.05  # of the images. A few are slips, and stay on the test side
 
@@ -149,9 +149,10 @@ def _parts(stack: Stack, by_title: dict[str, int]) -> Iterator[tuple[int, int]]:
         return
     part_of = columns.parts(stack.roles["split"], cells)
     for index, cell in enumerate(cells):
-        if (part := part_of(cell)) is None:
+        if (part := part_of(cell)) is None and stack.reading.unmatched == "refuse":
+            skip = [Choice(SKIP, "leave such rows out")] * (TRAIN in map(part_of, cells))
             raise DataError(
                 f"The split in {stack.row(index)} is {cell or 'empty'}. Write train, val or test.",
-                [stack.reading.dropping("split")],
+                [*skip, stack.reading.dropping("split")],
             )
-        yield index, part
+        yield index, NO_PART if part is None else part

@@ -1,5 +1,6 @@
 """JSON and JSON Lines, as annotation tools and data frames write them."""
 
+import io
 import json
 import re
 from collections import defaultdict
@@ -21,7 +22,7 @@ def read_json(name: Name, source: Picture) -> list[Table]:
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise
-        records = (json.loads(line) for line in text.split("\n") if line.strip())
+        records = (json.loads(line) for line in io.StringIO(text, newline=None) if line.strip())
     columns, count = as_columns(records)
     return [Table(name, source, columns, range(1, count + 1))]
 
