@@ -1,7 +1,8 @@
 """What learners, data and the trial loop agree on: keys, batches, tasks and the learner."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -43,6 +44,24 @@ class Key:
     def generator(self) -> np.random.Generator:
         digest = hashlib.blake2b("/".join(map(str, self.path)).encode(), digest_size=16).digest()
         return np.random.default_rng(int.from_bytes(digest))
+
+
+def generators_restored() -> AbstractContextManager[Any]:
+    """Afterwards, PyTorch's generators are as if nothing had been drawn."""
+    cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    restoring: AbstractContextManager[Any] = torch.random.fork_rng(cards, device_type="cuda")
+    return restoring
+
+
+@contextmanager
+def seeded(key: Key) -> Iterator[None]:
+    """Within, PyTorch's own randomness follows the key: that of a user's dropout, say."""
+    seed = int((key / "torch").generator().integers(2**63))
+    with generators_restored():
+        torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 class Batch(NamedTuple):

@@ -11,10 +11,10 @@ from metatrail.algorithms.core import Batch, Weights
 from metatrail.algorithms.engine.chunks import joined, piece_size, pieces
 from metatrail.algorithms.engine.convolution import laid_out
 from metatrail.algorithms.engine.metering import meter
-from metatrail.algorithms.engine.recorded_steps import Replayer
-from metatrail.algorithms.engine.recorders import CudaRecorder, record_on_cpu
+from metatrail.algorithms.engine.replay.recorded_steps import Replayer
+from metatrail.algorithms.engine.replay.recorders import CudaRecorder, record_on_cpu
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable, stepped, updated
-from metatrail.algorithms.weights import select, without
+from metatrail.algorithms.weights import per_task, select, without
 
 if TYPE_CHECKING:
     from metatrail.algorithms.networks import Network
@@ -66,7 +66,7 @@ def inner_loop(
     fixed, tasks = fixed or {}, len(support.inputs)
     if not steps:
         return weights | fixed
-    size = tasks if second_order else piece_size(tasks, support.inputs)
+    size = tasks if second_order else piece_size(tasks, support.inputs, weights=weights)
     adapted = []
     for own, batch, rates, held in pieces((weights, support, rate, fixed), tasks, size):
         grads_at = _grads_on(network, batch, second_order)
@@ -115,7 +115,7 @@ def gradient(
     leaves = tree_leaves(inputs, is_leaf=lambda node: isinstance(node, Batch))
     batches = [leaf.inputs for leaf in leaves if isinstance(leaf, Batch)]
     tasks = len((batches or [leaf for leaf in leaves if isinstance(leaf, Tensor)])[0])
-    size = piece_size(tasks, *batches, weights=sum(value.numel() for value in weights.values()))
+    size = piece_size(tasks, *batches, weights=per_task(weights, 2))
     counted = meter.gradients
     while True:
         try:

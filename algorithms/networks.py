@@ -1,43 +1,56 @@
 """A network is a description; its weights are passed in, with a leading task axis.
 
-Names: `L.weight`, `L.scale` and `L.shift` for layer L (a linear block has `L.bias` instead, and an
-adapter `L.out` too); `head.weight` and `head.bias`; optionally `L.mix`, logits over a layer's
-parallel blocks, and `omega.weight` and `omega.bias`, a 1x1 convolution in front of the head, and
-`L.mean` and `L.variance`, batch-norm statistics for test time.
+It is a body (see bodies/), then any omega, then a linear head.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from metatrail.algorithms.augmentation import Augmentation
+from metatrail.algorithms.bodies.adapter import Adapter
+from metatrail.algorithms.bodies.body import Body
+from metatrail.algorithms.bodies.conv import Conv
+from metatrail.algorithms.bodies.mlp import MLP
+from metatrail.algorithms.bodies.module import Builder, Module
+from metatrail.algorithms.bodies.resnet import ResNet12
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
-from metatrail.algorithms.engine.blocks import (
-    Patches,
-    Statistics,
-    adapter_block,
-    conv_block,
-    first_maps,
-)
 from metatrail.algorithms.engine.blocks import linear as linear
 from metatrail.algorithms.engine.chunks import joined, piece_size, pieces
 from metatrail.algorithms.engine.metering import meter
 from metatrail.algorithms.gradients import Objective, Step, descend
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable
+from metatrail.algorithms.weights import (
+    is_matrix,
+    named,
+    select,
+    side_by_side,
+    statistics_in,
+    under,
+    uniform,
+)
 from metatrail.algorithms.weights import per_task as per_task  # learners import it from here
-from metatrail.algorithms.weights import select, side_by_side
 
 HeadStart = Literal["zero", "random"]
+
+BODIES: dict[str, type[Conv]] = {"conv": Conv, "resnet12": ResNet12}
+
+
+@lru_cache(maxsize=4)
+def module_body(build: Builder, shape: tuple[int, ...], device: str, dtype: torch.dtype) -> Module:
+    """One for all networks of a process, since it may take seconds to build."""
+    return Module(shape, 0, 0, 0, build, device)
 
 
 @dataclass(frozen=True)
 class Network:
-    """`depth` blocks and a linear head: conv blocks on images, linear blocks in regression,
-    and adapters on a pretrained backbone's features."""
+    """On images the body is the one named. Regression has linear layers, and a pretrained
+    backbone's features have adapters."""
 
     input_shape: tuple[int, ...]  # (height, width, channels) or (features,)
     width: int = 32
@@ -53,27 +66,38 @@ class Network:
     optimiser: Optimiser = "adam"
     running_statistics: bool = False  # see episodic/running_statistics.py
     most_values: int | None = None  # in one task's first map; a larger batch is taken in parts
+    body: str | Builder = "conv"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Module):
+            object.__setattr__(self, "depth", len(self.layers.instance.layers))
+
+    @cached_property
+    def layers(self) -> Body:
+        sizes = self.input_shape, self.width, self.depth, self.unpooled
+        if not self.convolutional:
+            return MLP(*sizes) if self.regression else Adapter(*sizes)
+        if isinstance(self.body, str):
+            return BODIES[self.body](*sizes)
+        return module_body(self.body, self.input_shape, self.device, torch.get_default_dtype())
 
     @property
     def convolutional(self) -> bool:
+        """Whether it takes images."""
         return len(self.input_shape) == 3
 
     @property
-    def adapts_features(self) -> bool:
-        return not (self.convolutional or self.regression)
-
-    @property
     def channels(self) -> int:
-        """Channels of the last feature map."""
-        return self.width if self.depth and not self.adapts_features else self.input_shape[-1]
-
-    @property
-    def pools(self) -> int:
-        return max(self.depth - self.unpooled, 0)
+        """Of the last feature map."""
+        return self.layers.output_shape[-1]
 
     @property
     def feature_size(self) -> int:
-        return self.channels * math.prod(side >> self.pools for side in self.input_shape[:-1])
+        return math.prod(self.layers.output_shape)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.pretrained is not None or self.layers.is_pretrained
 
     def parts(self, inputs: Tensor) -> int:
         """Into how many parts to cut each task's images. Batch norm then sees one at a time."""
@@ -90,42 +114,27 @@ class Network:
 
     def uniform(self, key: Key, *shape: int) -> Tensor:
         """PyTorch's default start for a weight of shape `[out, in, ...]`."""
-        bound = math.prod(shape[1:]) ** -0.5
-        return self.tensor(key.generator().uniform(-bound, bound, shape))
+        return uniform(key, *shape).to(self.device)
 
     def new_block(self, key: Key, layer: int) -> Weights:
         """One block: the pretrained one if the experiment has pre-training, else a random one."""
         if self.pretrained is not None:
             return select(self.pretrained, f"{layer}.")
-        inputs = self.channels if layer else self.input_shape[-1]
-        if self.adapts_features:
-            return {
-                f"{layer}.weight": self.uniform(key, self.width, inputs),
-                f"{layer}.out": self.zeros(self.width, inputs),
-                f"{layer}.scale": self.zeros(inputs) + 1,
-                f"{layer}.shift": self.zeros(inputs),
-            }
-        if self.regression and not self.convolutional:
-            weight = self.uniform(key, self.width, inputs)
-            return {f"{layer}.weight": weight, f"{layer}.bias": self.zeros(self.width)}
-        return {
-            f"{layer}.weight": self.uniform(key, self.width, inputs, 3, 3),
-            f"{layer}.scale": self.zeros(self.width) + 1,
-            f"{layer}.shift": self.zeros(self.width),
-        }
+        block = self.layers.new_block(key, layer)
+        return {f"{layer}.{name}": value.to(self.device) for name, value in block.items()}
 
     def new_blocks(self, key: Key, layer: int) -> list[Weights]:
         """A layer's parallel blocks."""
         count = self.blocks[layer] if self.blocks else 1
         blocks = [self.new_block(key / layer / n, layer) for n in range(count)]
-        if self.pretrained is not None:
-            blocks[1:] = [self.nudged(blocks[n], key / layer / n, layer) for n in range(1, count)]
+        if self.is_pretrained:
+            blocks[1:] = [self.nudged(blocks[n], key / layer / n) for n in range(1, count)]
         return blocks
 
-    def nudged(self, block: Weights, key: Key, layer: int) -> Weights:
+    def nudged(self, block: Weights, key: Key) -> Weights:
         """A copy with noise. An exact one would get the same gradients, and stay a copy."""
-        name = f"{layer}.weight"
-        return block | {name: block[name] + self.uniform(key, *block[name].shape) / 5}
+        matrices = {name: x for name, x in block.items() if is_matrix(name) and x.dim() > 1}
+        return block | {name: x + self.uniform(key, *x.shape) / 5 for name, x in matrices.items()}
 
     def new_body(self, key: Key) -> Weights:
         body: Weights = {}
@@ -142,18 +151,18 @@ class Network:
         """The identity. On a backbone's thousands of features, only its diagonal is a weight."""
         ones = self.zeros(self.channels) + 1
         return {
-            "omega.weight": ones if self.adapts_features else ones.diag(),
+            "omega.weight": ones if isinstance(self.layers, Adapter) else ones.diag(),
             "omega.bias": ones * 0,
         }
 
     def features(
-        self, weights: Weights, inputs: Tensor, statistics: Sequence[Statistics] = ()
+        self, weights: Weights, inputs: Tensor, statistics: Weights | None = None
     ) -> Tensor:
         """What the head sees, `[tasks, n, features]`; by the batch's statistics unless given."""
-        return self._forward(weights, inputs, statistics)[0]
+        return self._forward(weights, inputs, statistics or {})[0]
 
     def __call__(
-        self, weights: Weights, inputs: Tensor, statistics: Sequence[Statistics] = ()
+        self, weights: Weights, inputs: Tensor, statistics: Weights | None = None
     ) -> Tensor:
         features = self.features(weights, inputs, statistics)
         return linear(features, weights["head.weight"], weights["head.bias"])
@@ -175,10 +184,10 @@ class Network:
 
     def loss_on(self, batch: Batch) -> Callable[[Weights], Tensor]:
         """`loss` for many weights on one batch, which is prepared only once."""
-        maps = self._prepare(batch.inputs, own_statistics=True)
+        maps = self.layers.prepare(batch.inputs, own_statistics=True)
 
         def loss(weights: Weights) -> Tensor:
-            features = self._layers(weights, maps, ())[0]
+            features = self._through(weights, maps, {})[0]
             outputs = linear(features, weights["head.weight"], weights["head.bias"])
             return self.error(outputs, batch.targets)
 
@@ -187,21 +196,15 @@ class Network:
     @torch.no_grad()
     def statistics(self, weights: Weights, images: Tensor) -> Weights:
         """Batch norm's, for one batch. Nothing here has a task axis."""
-        layers = enumerate(self._forward(per_task(weights, 1), images[None], ())[1])
-        return {f"{n}.{name}": x[0] for n, own in layers for name, x in own._asdict().items()}
+        found = self._forward(per_task(weights, 1), images[None], {})[1]
+        return {name: value[0] for name, value in found.items()}
 
     @torch.no_grad()
     def embedder(self, weights: Weights, training_inputs: Tensor) -> Predictor:
         """Features of test inputs, by the weights' statistics or else the training inputs'."""
-        if self.transductive:
-            statistics = []
-        elif "0.mean" in weights:
-            layers = range(self.depth)
-            statistics = [
-                Statistics(weights[f"{n}.mean"], weights[f"{n}.variance"]) for n in layers
-            ]
-        else:
-            statistics = self._forward(weights, training_inputs, ())[1]
+        statistics: Weights = {}
+        if not self.transductive:
+            statistics = statistics_in(weights) or self._forward(weights, training_inputs, {})[1]
 
         @torch.no_grad()
         def embed(inputs: Tensor) -> Tensor:
@@ -214,7 +217,7 @@ class Network:
     @torch.no_grad()
     def viewed(self, weights: Weights, training_inputs: Tensor) -> Tensor:
         """Features for prototypes: found in the same way as those of the test inputs."""
-        if self.augment.views == 1 and "0.mean" not in weights:
+        if self.augment.views == 1 and not statistics_in(weights):
             return self.features(weights, training_inputs)
         return self.embedder(weights, training_inputs)(training_inputs)
 
@@ -223,51 +226,34 @@ class Network:
         weight, bias = weights["head.weight"].detach(), weights["head.bias"].detach()
         return lambda inputs: linear(embed(inputs), weight, bias)
 
-    def _forward(
-        self, weights: Weights, inputs: Tensor, given: Sequence[Statistics]
-    ) -> tuple[Tensor, list[Statistics]]:
+    def _forward(self, weights: Weights, inputs: Tensor, given: Weights) -> tuple[Tensor, Weights]:
         """In pieces, unless a backward pass would keep them all alive anyway."""
+        prepare = self.layers.prepare
         if torch.is_grad_enabled():
-            return self._layers(weights, self._prepare(inputs, not given), given)
+            return self._through(weights, prepare(inputs, not given), given)
         if not given and (stride := self.parts(inputs)) > 1:
-            sample = self._prepare(inputs[:, ::stride], own_statistics=True)
-            given = self._layers(weights, sample, ())[1]
+            given = self._through(weights, prepare(inputs[:, ::stride], True), {})[1]
         tasks, results = len(inputs), []
-        size = piece_size(tasks, inputs)
+        size = piece_size(tasks, inputs, weights=weights)
         for own, images, statistics in pieces((weights, inputs, given), tasks, size):
             count = images.shape[1]  # images are independent only under given statistics
             parts = images.split(piece_size(count, images) if given else count, 1)
-            found = [self._layers(own, self._prepare(x, not given), statistics) for x in parts]
+            found = [self._through(own, prepare(x, not given), statistics) for x in parts]
             results.append((torch.cat([features for features, _ in found], 1), found[0][1]))
         return joined(results)
 
-    def _prepare(self, inputs: Tensor, own_statistics: bool) -> Tensor | Patches:
-        if not self.convolutional:
-            return inputs
-        return first_maps(inputs, own_statistics) if self.depth else inputs.movedim(1, -2)
-
-    def _layers(
-        self, weights: Weights, maps: Tensor | Patches, given: Sequence[Statistics]
-    ) -> tuple[Tensor, list[Statistics]]:
-        used = []
+    def _through(self, weights: Weights, maps: Any, given: Weights) -> tuple[Tensor, Weights]:
+        """The features of prepared inputs, and the statistics that batch norm used."""
+        used: Weights = {}
         for layer in range(self.depth):
-            weight = weights[f"{layer}.weight"]
-            if self.convolutional:
-                scale, shift = weights[f"{layer}.scale"], weights[f"{layer}.shift"]
-                statistics = given[layer] if given else None
-                window = 2 if layer < self.pools else 1
-                maps, statistics = conv_block(maps, weight, scale, shift, statistics, window)
-                used += [statistics] if statistics else []
-            elif self.adapts_features:
-                assert isinstance(maps, Tensor)
-                rest = (weights[f"{layer}.{name}"] for name in ("out", "scale", "shift"))
-                maps = adapter_block(maps, weight, *rest)
-            else:
-                assert isinstance(maps, Tensor)
-                maps = linear(maps, weight, weights[f"{layer}.bias"]).relu()
-            if maps.shape[-1] > self.channels:
-                maps = self._mix(maps, weights.get(f"{layer}.mix"))
-        assert isinstance(maps, Tensor)
+            prefix, channels = f"{layer}.", self.layers.channels(layer)
+            own = under(weights, prefix)
+            logits = own.pop("mix", None)
+            maps, statistics = self.layers.layer(layer, own, maps, under(given, prefix))
+            used |= named(prefix, statistics)
+            if maps.shape[-1] > channels:
+                maps = mixed(maps.unflatten(-1, (-1, channels)), logits)
+        maps = self.layers.finish(maps)
         if "omega.weight" in weights and weights["omega.weight"].dim() == 2:  # a diagonal
             maps = maps * weights["omega.weight"][:, None] + weights["omega.bias"][:, None]
         elif "omega.weight" in weights:
@@ -278,9 +264,10 @@ class Network:
         meter.follow(features)
         return features, used
 
-    def _mix(self, maps: Tensor, logits: Tensor | None) -> Tensor:
-        blocks = torch.unflatten(maps, -1, (-1, self.channels))
-        if logits is None:
-            return blocks.mean(-2)
-        shares = logits.softmax(-1).view(len(maps), *[1] * (maps.dim() - 2), -1, 1)
-        return (blocks * shares).sum(-2)
+
+def mixed(blocks: Tensor, logits: Tensor | None) -> Tensor:
+    """The outputs `[tasks, ..., blocks, channels]` of parallel blocks: by softmax, or evenly."""
+    if logits is None:
+        return blocks.mean(-2)
+    shares = logits.softmax(-1).view(len(blocks), *[1] * (blocks.dim() - 3), -1, 1)
+    return (blocks * shares).sum(-2)

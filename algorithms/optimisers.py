@@ -1,6 +1,5 @@
 """How a gradient moves the weights: plain steps, Adam, and Muon for convolution kernels."""
 
-import re
 from collections.abc import Mapping
 from typing import Literal, TypedDict
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Weights
+from metatrail.algorithms.weights import is_matrix, is_of_body
 
 Optimiser = Literal["adam", "muon"]
 
@@ -15,7 +15,6 @@ Rates = float | Tensor | Mapping[str, float | Tensor]
 """One step size, or one for each weight by name."""
 
 TURN = 10  # Muon's angle for a rate of 1. With it, the rates that suit Adam suit Muon too
-BLOCK_WEIGHT = re.compile(r"\d+\.weight")  # not, say, Meta-SGD's steps, whose size counts
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
@@ -41,10 +40,10 @@ def updated(state: Trainable, grads: Weights, rate: Rates, optimiser: Optimiser)
     torch._foreach_mul_(spread, 1 - 0.9**steps)
     direction = dict(zip(names, torch._foreach_div(mean, spread), strict=True))
     means = dict(zip(names, mean, strict=True))
-    kernels = [
+    kernels = [  # not, say, Meta-SGD's steps for them, whose size counts
         name
         for name in names
-        if optimiser == "muon" and BLOCK_WEIGHT.fullmatch(name) and grads[name].dim() == 4
+        if optimiser == "muon" and is_of_body(name) and is_matrix(name) and grads[name].dim() == 4
     ]
     sizes = {name: state["weights"][name].norm() for name in kernels}
     for name, size in sizes.items():

@@ -1,10 +1,48 @@
-"""Picking, joining and stacking weights by name."""
+"""Picking, joining and stacking weights by name, and what the names stand for.
 
+`L.` begins the names of layer L, `head.` those of the head and `omega.` those of HML's omega. The
+last part says what a tensor is: `weight` and `bias` belong to a linear map or a convolution, and
+`scale` and `shift` to a normalisation, whose statistics are `mean` and `variance`. `L.mix` holds
+logits over a layer's parallel blocks.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from metatrail.algorithms.core import Weights
+from metatrail.algorithms.core import Key, Weights
+
+
+def is_of_body(name: str) -> bool:
+    return name.partition(".")[0].isdecimal()
+
+
+def is_matrix(name: str) -> bool:
+    """Of a linear map, or a convolution's kernels."""
+    return name.endswith(".weight")
+
+
+def is_of_linear_map(name: str) -> bool:
+    return name.endswith((".weight", ".bias"))
+
+
+def statistics_in(weights: Weights) -> Weights:
+    norms = [name.removesuffix("variance") for name in weights if name.endswith(".variance")]
+    return {norm + x: weights[norm + x] for norm in norms for x in ("mean", "variance")}
+
+
+def uniform(key: Key, *shape: int) -> Tensor:
+    """PyTorch's default start for a weight of shape `[out, in, ...]`."""
+    bound = math.prod(shape[1:]) ** -0.5
+    values = key.generator().uniform(-bound, bound, shape)
+    return torch.tensor(values, dtype=torch.get_default_dtype())
+
+
+def named(prefix: str, weights: Weights) -> Weights:
+    """The inverse of `under`."""
+    return {prefix + name: value for name, value in weights.items()}
 
 
 def select(weights: Weights, *prefixes: str) -> Weights:

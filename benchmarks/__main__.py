@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import Row
-from metatrail.algorithms.engine.allocator import keep_freed_memory
+from metatrail.algorithms.engine.process import choose_matrix_products, keep_freed_memory
 
 # Each is a function from a device to its rows. It is imported only when asked for, so that the
 # kernel rows need nothing but PyTorch.
@@ -18,6 +18,12 @@ WORKLOADS = {
     "maml_mini": "benchmarks.episodic:maml_mini",
     "hml_step": "benchmarks.episodic:hml_step",
     "osml_task": "benchmarks.online:osml_task",
+    "hml_plus_step": "benchmarks.plus:hml_plus_step",
+    "osml_plus_task": "benchmarks.plus:osml_plus_task",
+    "resnet12_step": "benchmarks.episodic:resnet12_step",
+    "resnet12_maml": "benchmarks.episodic:resnet12_maml",
+    "module_step": "benchmarks.episodic:module_step",
+    "module_maml": "benchmarks.episodic:module_maml",
     "sweep": "benchmarks.sweep:sweep",
     "startup": "benchmarks.orchestration:startup",
     "sharding": "benchmarks.sharding:sharding",
@@ -27,7 +33,6 @@ WORKLOADS = {
 }
 LONG = {  # these run only when named
     "osml_stream": "benchmarks.online:osml_stream",
-    "sweep_tuned": "benchmarks.sweep:sweep_tuned",
     "overhead": "benchmarks.orchestration:overhead",
     "scale": "benchmarks.orchestration:scale",
     "trial_memory": "benchmarks.orchestration:trial_memory",
@@ -47,6 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     torch.set_num_threads(options.threads)
     keep_freed_memory()  # as in a trial; the peers share the process, and so the gain
+    choose_matrix_products(large=True)
     print(f"PyTorch {torch.__version__}, {options.device}, {options.threads} thread(s), float32")
     print(f"{'workload':<24}{'code':<24}{'seconds':>10}{'warm-up':>10}{'/ ours':>8}")
     rows: list[Row] = []
@@ -58,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def show(row: Row) -> None:
-    for name, timing in ({"ours": row.ours} | row.peers | row.tuned).items():
+    for name, timing in ({"ours": row.ours} | row.peers).items():
         warm_up = "" if timing.warm_up is None else f"{timing.warm_up:.3f}"
         ratio = "" if name == "ours" else f"{timing.seconds / row.ours.seconds:.2f}"
         line = f"{row.workload:<24}{name:<24}{timing.seconds:>10.4f}{warm_up:>10}{ratio:>8}"

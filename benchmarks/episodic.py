@@ -1,15 +1,16 @@
 """One meta-step of the real MAML and HML learners, Adam included, on random images."""
 
 import importlib.util
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from benchmarks import episodic_peers as peers
-from benchmarks import plain
+from benchmarks import module, plain
 from benchmarks.timing import Contest, Row, Run, compare
 from metatrail.algorithms.core import Batch, Episodes, Key, Weights
-from metatrail.algorithms.engine.recorders import CudaRecorder
+from metatrail.algorithms.engine.replay.recorders import CudaRecorder
 from metatrail.algorithms.episodic.hml import HML
 from metatrail.algorithms.episodic.maml import MAML
 from metatrail.algorithms.networks import Network
@@ -41,6 +42,27 @@ def hml_step(device: str) -> list[Row]:
     return compare("hml_step", lambda small: hml(network, 8, small), 7)
 
 
+def resnet12_step(device: str) -> list[Row]:
+    """With no inner step, this is plain training on the queries."""
+    network = Network((32, 32, 3), width=64, body="resnet12", device=device)
+    return compare("resnet12_step", lambda small: maml(network, 1, 1, 13, 0, False, small), 5)
+
+
+def resnet12_maml(device: str) -> list[Row]:
+    network = Network((32, 32, 3), width=64, body="resnet12", device=device)
+    return compare("resnet12_maml", lambda small: maml(network, 1, 5, 5, 1, True, small), 3)
+
+
+def module_step(device: str) -> list[Row]:
+    network = Network((32, 32, 3), body=module.build, device=device)
+    return compare("module_step", lambda small: maml(network, 4, 1, 5, 2, False, small), 21)
+
+
+def module_maml(device: str) -> list[Row]:
+    network = Network((32, 32, 3), body=module.build, device=device)
+    return compare("module_maml", lambda small: maml(network, 4, 1, 5, 2, True, small), 21)
+
+
 def maml(
     network: Network,
     tasks: int,
@@ -52,9 +74,19 @@ def maml(
 ) -> Contest:
     if small:
         tasks, shots, queries, steps = 2, 1, 1, min(steps, 2)
+        network = replace(network, width=min(network.width, 8))
     learner = MAML(network=network, inner_steps=steps, second_order=second_order, **OPTIONS)
-    method = peers.maml(ALPHA * WAYS, steps, second_order)
-    return contest(learner, method, episodes(network, tasks, shots, queries), small)
+    if isinstance(network.body, str):
+        body = {"conv": plain.conv, "resnet12": plain.resnet12}[network.body]
+    else:
+        body = plain.of_module(network.body(network.input_shape[-1], network.input_shape[0]))
+    method = peers.maml(ALPHA * WAYS, steps, second_order, body)
+    found = contest(learner, method, episodes(network, tasks, shots, queries), small)
+    # A module's batch norm cannot be kept from vmap's wrong gradient, and with no inner step
+    # higher has nothing to do.
+    unfit = ["vmap"] * (second_order and callable(network.body)) + ["higher"] * (not steps)
+    peers_left = {name: run for name, run in found.peers.items() if name.split(",")[0] not in unfit}
+    return Contest(found.ours, peers_left)
 
 
 def hml(network: Network, tasks: int, small: bool) -> Contest:
@@ -90,8 +122,8 @@ def contest(learner: Any, method: peers.Method, drawn: Episodes, small: bool) ->
     if importlib.util.find_spec("higher"):
         usual["higher"] = peer(peers.by_higher)
     if drawn.support.inputs.is_cpu:
-        return Contest(ours, usual, {"loop, channels-last": peer(peers.by_loop, True)})
-    if small:  # recording takes steps, so the captured peer is checked as plain vmap
-        return Contest(ours, usual, {})
-    replay, mean = CudaRecorder().capture(peer(peers.by_vmap, capturable=True))
-    return Contest(ours, usual, {"vmap, CUDA graph": lambda: replay() or mean})
+        usual["loop, channels-last"] = peer(peers.by_loop, True)
+    elif not small:  # recording takes steps, so the captured peer is checked as plain vmap
+        replay, mean = CudaRecorder().capture(peer(peers.by_vmap, capturable=True))
+        usual["vmap, CUDA graph"] = lambda: replay() or mean
+    return Contest(ours, usual)

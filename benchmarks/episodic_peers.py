@@ -31,12 +31,12 @@ class Method:
     second_order: bool = True
 
 
-def maml(rate: float, steps: int, second_order: bool) -> Method:
+def maml(rate: float, steps: int, second_order: bool, body: plain.Body) -> Method:
     def losses(adapt: Adapt, weights: Parameters, *task: Tensor) -> dict[str, Tensor]:
-        support = partial(plain.loss, images=task[0], labels=task[1])
+        support = partial(plain.loss, images=task[0], labels=task[1], body=body)
         for _ in range(steps):
             weights = adapt(support, weights, list(weights), rate)
-        return {"": plain.loss(weights, task[2], task[3])}
+        return {"": plain.loss(weights, task[2], task[3], body=body)}
 
     return Method(losses, second_order)
 
@@ -143,7 +143,7 @@ def stepper(
 ) -> Run:
     """A meta-gradient and a step of Adam. Returns Adam's running mean of the gradient."""
     weights = plain.parameters(start)
-    adam = torch.optim.Adam(weights.values(), rate, capturable=capturable)
+    adam = torch.optim.Adam(weights.values(), rate, capturable=capturable, fused=True)
 
     def step() -> Parameters:
         adam.zero_grad()

@@ -19,7 +19,7 @@ KEY, WAYS, SHAPE = Key((0,)), 10, (28, 28, 3)
 def osml_task(device: str) -> list[Row]:
     """Search, meta-updates, fine-tune and 100 predictions, on a graph of 2, 2, 2 and 1 blocks.
 
-    Step counts and batch sizes are those of the quick budget.
+    Each block gets 16 episodes, a fifth of what the quick budget gives it.
     """
     network = Network(SHAPE, blocks=(2, 2, 2, 1), device=device)
     return compare("osml_task", lambda small: contest(network, small), 3)
@@ -38,7 +38,7 @@ def contest(network: Network, small: bool) -> Contest:
     def peer(channels_last: bool) -> Run:
         return lambda: {"logits": PlainOSML(osml, channels_last).run(state, tasks, KEY, tests)}
 
-    return Contest(ours, {"loop": peer(False)}, {"loop, channels-last": peer(True)})
+    return Contest(ours, {"loop": peer(False), "loop, channels-last": peer(True)})
 
 
 def osml_stream(device: str, length: int = 560) -> list[Row]:

@@ -73,7 +73,7 @@ class PlainOSML:
             return functional.cross_entropy(plain.head(weights, maps), labels)
 
         groups = [{"params": weights.values()}, {"params": importance, "lr": settings.beta2}]
-        adam = torch.optim.Adam(groups, settings.beta1)
+        adam = torch.optim.Adam(groups, settings.beta1, fused=True)
         for step in range(settings.search_steps):
             adam.zero_grad()
             episodes = settings.setup.episodes([task], key / "step" / step)
@@ -90,7 +90,7 @@ class PlainOSML:
     ) -> None:
         settings = self.settings
         blocks = [row[chosen] for row, chosen in zip(graph, pathways[-1], strict=True)]
-        adams = [torch.optim.Adam(block.values(), settings.beta3) for block in blocks]
+        adams = [torch.optim.Adam(block.values(), settings.beta3, fused=True) for block in blocks]
         for step in range(settings.meta_steps):
             for layer, (block, adam) in enumerate(zip(blocks, adams, strict=True)):
                 sharers = [k for k, way in enumerate(pathways) if way[layer] == pathways[-1][layer]]
@@ -107,7 +107,7 @@ class PlainOSML:
 
     def finetune(self, start: Parameters, task: Task, key: Key) -> Parameters:
         setup, weights = self.settings.setup, plain.parameters(start)
-        adam = torch.optim.Adam(weights.values())
+        adam = torch.optim.Adam(weights.values(), fused=True)
         for step in range(setup.finetune_steps):
             adam.param_groups[0]["lr"] = self.settings.beta5 * (1 - step / setup.finetune_steps)
             batch = setup.sample(task, key / "finetune" / step, setup.finetune_batch_size)

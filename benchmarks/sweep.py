@@ -24,19 +24,13 @@ RATES = {"alpha": [0.003, 0.01, 0.03, 0.1], "beta": [0.0003, 0.001, 0.003, 0.01]
 QUERIES, TRIALS, LEARNED = 5, 16, 40.0  # chance is 20%
 
 
-def sweep(device: str, tuned: bool = False) -> list[Row]:
+def sweep(device: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         write_images(root / "images")
         cold, warm = (ours(root, name, device) for name in ("cold", "warm"))
-        stock = {"Ray Tune": Timing(peer(root, reuse_actors=False))} if device == "cpu" else {}
-        reused = {"Ray Tune, reuse_actors": Timing(peer(root, reuse_actors=True))} if tuned else {}
-    return [Row("sweep", Timing(warm, max(cold - warm, 0)), stock, reused)]
-
-
-def sweep_tuned(device: str) -> list[Row]:
-    """Also the peer with the one setting that speeds it up most."""
-    return sweep(device, tuned=True)
+        peers = {"Ray Tune, reuse_actors": Timing(peer(root))} if device == "cpu" else {}
+    return [Row("sweep", Timing(warm, max(cold - warm, 0)), peers)]
 
 
 def write_images(root: Path) -> None:
@@ -75,9 +69,9 @@ def ours(root: Path, name: str, device: str) -> float:
     return cost.seconds
 
 
-def peer(root: Path, reuse_actors: bool) -> float:
-    (out := root / f"peer-{reuse_actors}").mkdir()
-    settings = {**NETWORK, **TRAINING, **RATES, "queries": QUERIES, "reuse_actors": reuse_actors}
+def peer(root: Path) -> float:
+    (out := root / "peer").mkdir()
+    settings = {**NETWORK, **TRAINING, **RATES, "queries": QUERIES}
     settings |= {"images": str(root / "images"), "out": str(out)}
     # With this file in HOME and these variables, stock Ray and MLflow keep to this machine.
     (out / "ray_bootstrap_config.yaml").write_text("{}")

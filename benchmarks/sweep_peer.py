@@ -98,9 +98,7 @@ def main(settings: dict[str, Any]) -> None:
     results = tune.Tuner(
         tune.with_parameters(trial, splits=splits),
         param_space={rate: tune.grid_search(settings[rate]) for rate in ("alpha", "beta")},
-        tune_config=tune.TuneConfig(
-            metric="accuracy", mode="max", reuse_actors=settings["reuse_actors"]
-        ),
+        tune_config=tune.TuneConfig(metric="accuracy", mode="max", reuse_actors=True),
         run_config=tune.RunConfig(
             storage_path=str(out),
             callbacks=[MLflowLoggerCallback(f"sqlite:///{out}/mlflow.db", experiment_name="peer")],

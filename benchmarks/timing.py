@@ -25,22 +25,19 @@ class Row:
     workload: str
     ours: Timing
     peers: dict[str, Timing] = field(default_factory=dict)  # the fastest goes into the CSV file
-    tuned: dict[str, Timing] = field(default_factory=dict)  # peers sped up by hand; only printed
 
 
 class Contest(NamedTuple):
     ours: Run
     peers: dict[str, Run]
-    tuned: dict[str, Run]
 
 
 def compare(workload: str, build: Callable[[bool], Contest], rounds: int) -> list[Row]:
     """Check a small form of the contest, `build(True)`, then time the full one."""
     check(build)
     contest = build(False)
-    timings = interleaved({"ours": contest.ours} | contest.peers | contest.tuned, rounds)
-    peers, tuned = ({name: timings[name] for name in runs} for runs in contest[1:])
-    return [Row(workload, timings["ours"], peers, tuned)]
+    timings = interleaved({"ours": contest.ours} | contest.peers, rounds)
+    return [Row(workload, timings.pop("ours"), timings)]
 
 
 def check(build: Callable[[bool], Contest]) -> None:
@@ -50,7 +47,7 @@ def check(build: Callable[[bool], Contest]) -> None:
     try:
         contest = build(True)
         ours = contest.ours()
-        for name, run in (contest.peers | contest.tuned).items():
+        for name, run in contest.peers.items():
             torch.testing.assert_close(
                 run(), ours, rtol=1e-6, atol=1e-9, msg=lambda why, peer=name: f"{peer}: {why}"
             )

@@ -106,7 +106,7 @@ def train(
         found.warm_up(plan.queue.count_waiting())
         from metatrail.orchestrator.execution.tune import run_plan
 
-        run_plan(plan, data, found.share, found.workers, display.tick)
+        run_plan(plan, data, found, display.tick)
 
 
 def export(study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay) -> None:

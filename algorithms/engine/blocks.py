@@ -1,6 +1,6 @@
-"""The three kinds of block, as functions of weights with a leading task axis.
+"""Conv blocks and linear maps, as functions of weights with a leading task axis.
 
-A conv block is a 3x3 convolution, batch norm, a max-pool and a ReLU, on maps of shape
+A conv block is a 3x3 or 1x1 convolution, batch norm, a max-pool and a ReLU, on maps of shape
 `[tasks, height, width, n, channels]`.
 """
 
@@ -12,7 +12,12 @@ from torch.nn import functional
 
 from metatrail.algorithms.engine.convolution import Convolution, by_offset, convolution_for
 from metatrail.algorithms.engine.multilinear import product
-from metatrail.algorithms.engine.normalisation import EPSILON, Normalised, normalise_and_pool
+from metatrail.algorithms.engine.normalisation import (
+    EPSILON,
+    Normalised,
+    activated,
+    normalise_and_pool,
+)
 from metatrail.algorithms.engine.pooling import max_pool
 
 FEW_CHANNELS = 4  # up to which patches are cheaper than a convolution and its batch norm
@@ -72,43 +77,29 @@ def conv_block(
     shift: Tensor,
     given: Statistics | None,
     window: int = 2,
+    slope: float = 0.0,
 ) -> tuple[Tensor, Statistics | None]:
     """Without `given` statistics, each task is normalised by its own batch.
 
     Those statistics are returned too, when gradients are off.
     """
     if isinstance(maps, Patches):
-        return _patch_block(maps, weight, scale, shift, given, window)
+        return _patch_block(maps, weight, scale, shift, given, window, slope)
     convolution = convolution_for(maps, weight)
     if given is not None:
         gain = scale * (given.variance + EPSILON).rsqrt()
         pooled = max_pool(convolution(maps, weight * gain[..., None, None, None]), window)
-        return (pooled + (shift - gain * given.mean)[:, None, None, None]).relu_(), given
+        shifted = pooled + (shift - gain * given.mean)[:, None, None, None]
+        return activated(shifted, slope, in_place=True), given
     if torch.is_grad_enabled():
-        return _Block.apply(maps, weight, scale, shift, convolution, window)[0], None
-    outputs, at = normalise_and_pool(convolution(maps, weight), scale, shift, window)
+        return _Block.apply(maps, weight, scale, shift, convolution, window, slope)[0], None
+    outputs, at = normalise_and_pool(convolution(maps, weight), scale, shift, window, slope)
     return outputs, Statistics(*at.moments())
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`[tasks, n, in]` through `[tasks, out, in]`."""
     return torch.baddbmm(bias[:, None], inputs, weight.mT)
-
-
-def adapter_block(
-    features: Tensor, weight: Tensor, out: Tensor, scale: Tensor, shift: Tensor
-) -> Tensor:
-    """`scale x + shift + out relu(weight x)`, at a mean square of 1, for each parallel block.
-
-    It starts as the identity. A random layer would throw away most of what a backbone knows.
-    """
-    tasks, _, size = features.shape
-    blocks = scale.shape[-1] // size
-    hidden = features.bmm(weight.mT).relu().unflatten(-1, (blocks, -1)).transpose(1, 2)
-    residual = (hidden @ out.unflatten(1, (blocks, -1))).transpose(1, 2)
-    scale, shift = (each.reshape(tasks, 1, blocks, size) for each in (scale, shift))
-    mixed: Tensor = features[:, :, None] * scale + shift + residual
-    return (mixed * (mixed.square().mean(-1, keepdim=True) + EPSILON).rsqrt()).flatten(2)
 
 
 def _patch_block(
@@ -118,7 +109,10 @@ def _patch_block(
     shift: Tensor,
     given: Statistics | None,
     window: int,
+    slope: float,
 ) -> tuple[Tensor, Statistics | None]:
+    if weight.shape[-1] == 1:
+        weight = functional.pad(weight, (1, 1, 1, 1))
     kernels, statistics = by_offset(weight).flatten(1, 3), given
     if given is None:
         assert patches.mean is not None and patches.covariance is not None
@@ -129,7 +123,7 @@ def _patch_block(
     offset = shift if given is None else shift - gain * given.mean
     folded = torch.cat([kernels * gain.unsqueeze(1), offset.unsqueeze(1)], 1)
     maps = product(patches.rows, folded).view(*patches.shape, -1)
-    return max_pool(maps, window).relu(), statistics
+    return activated(max_pool(maps, window), slope), statistics
 
 
 class _Block(torch.autograd.Function):
@@ -148,10 +142,11 @@ class _Block(torch.autograd.Function):
         shift: Tensor,
         conv: Convolution,
         window: int,
+        slope: float,
     ) -> tuple[Tensor, ...]:
         tiles, kernels = conv.encode_maps(maps), conv.encode_weight(weight)
         convolved = conv.decode(conv.core(tiles, kernels))
-        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift, window)
+        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift, window, slope)
         ctx.conv = conv
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(outputs, tiles, kernels, convolved, scale)
@@ -172,7 +167,7 @@ class _Block(torch.autograd.Function):
             of_weight = conv.encode_weight.transposed(_plus(conv.core(tiles, grad, 1), of_kernels))
         if ctx.needs_input_grad[0]:
             of_maps = conv.encode_maps.transposed(_plus(conv.core(kernels, grad, 0), of_tiles))
-        return of_maps, of_weight, of_scale, of_shift, None, None
+        return of_maps, of_weight, of_scale, of_shift, None, None, None
 
 
 def _plus(grad: Tensor, other: Tensor | None) -> Tensor:

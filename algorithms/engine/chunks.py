@@ -7,21 +7,29 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
+from metatrail.algorithms.core import Weights
+
 Tree = TypeVar("Tree")
 
 CPU_POSITIONS = 2**16  # pixels, or vectors, in one piece
 GPU_POSITIONS = 2**22
+KERNELS_PER_POSITION = 64  # the weights that a piece's tasks may have, for each position
 
 
-def piece_size(count: int, *inputs: Tensor, weights: int = 0) -> int:
+def piece_size(count: int, *inputs: Tensor, weights: Weights | None = None) -> int:
     """How many of `count` equal parts of some network inputs to take at once.
 
-    This depends on shapes alone, so the rounding of a sum over pieces does too. Each piece goes
-    through all the shared `weights`, so millions of those call for larger pieces.
+    This depends on shapes alone, so the rounding of a sum over pieces does too. The `weights` have
+    a task axis. Each task transforms its own kernels, so millions of those call for smaller
+    pieces. A piece goes once through a matrix that its tasks share, which calls for larger ones.
     """
+    values = (weights or {}).values()
+    kernels = sum(x.shape[1:].numel() for x in values if x.dim() == 5)
+    shared = sum(x.shape[1:].numel() for x in values if x.dim() < 5 and x.stride(0) == 0)
     positions = sum(part.shape[:-1].numel() for part in inputs)
     limit = CPU_POSITIONS if all(part.is_cpu for part in inputs) else GPU_POSITIONS
-    fitting = max(1, count * max(limit, weights // 32) // max(1, positions))
+    fitting = count * max(limit, shared // 32) // max(1, positions)
+    fitting = max(1, min(fitting, limit * KERNELS_PER_POSITION // max(1, kernels)))
     return math.ceil(count / math.ceil(count / fitting))  # as even as their number allows
 
 

@@ -1,4 +1,4 @@
-"""3x3 convolutions with padding, each task by its own kernels.
+"""3x3 convolutions with padding and 1x1 ones, each task by its own kernels.
 
 Maps are `[tasks, height, width, n, channels]`. One position of all of a task's images is then one
 long row, so that mixing positions and pooling are vector operations whatever the map's size.
@@ -36,6 +36,8 @@ class Convolution(NamedTuple):
 
 
 def convolution_for(maps: Tensor, weight: Tensor) -> Convolution:
+    if weight.shape[-1] == 1:
+        return pointwise(maps.shape)
     if maps.is_cpu:
         return winograd(maps.shape, weight.shape[1], maps.dtype)
     return grouped(maps.shape, weight.shape[1])
@@ -51,6 +53,12 @@ def laid_out(weight: Tensor) -> Tensor:
     if weight.dim() < 4 or not weight.is_cpu:
         return weight
     return weight.movedim((-4, -3), (-1, -2)).contiguous().movedim((-1, -2), (-4, -3))
+
+
+def pointwise(shape: tuple[int, ...]) -> Convolution:
+    rows = Linear(lambda x: x.flatten(1, 3), lambda x: x.unflatten(1, shape[1:4]))
+    matrix = Linear(lambda w: w.flatten(2).mT.contiguous(), lambda w: w.mT[..., None, None])
+    return Convolution(rows, matrix, product, Linear(*rows[::-1]))
 
 
 def grouped(shape: tuple[int, ...], filters: int) -> Convolution:
@@ -137,9 +145,14 @@ def _tile_transform(
     first, first_back = _along(down, start.swapaxes(1, 2), half.transpose(0, 3, 1, 2), dtype)
     second, second_back = _along(across, half, end.swapaxes(2, 3), dtype)
     row, tiles = n * channels, (tasks * points**2, -1, channels)
+
+    def to_maps(values: Tensor) -> Tensor:
+        rows = first_back.times(second_back.times(values.reshape(-1, row)))
+        maps: Tensor = torch.ops.aten._unsafe_view(rows, shape)  # a view may not change in place
+        return maps
+
     return Linear(
-        lambda maps: second.times(first.times(maps.reshape(-1, row))).view(tiles),
-        lambda values: first_back.times(second_back.times(values.reshape(-1, row))).view(shape),
+        lambda maps: second.times(first.times(maps.reshape(-1, row))).view(tiles), to_maps
     )
 
 

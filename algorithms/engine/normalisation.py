@@ -1,4 +1,4 @@
-"""Batch norm, max-pool and ReLU of maps y, with their first and second derivatives by hand.
+"""Batch norm, max-pool and (leaky) ReLU of maps y, with their first and second derivatives by hand.
 
 They are computed as `relu(|scale| pool(u) + shift)`, for `u = r (y - mean y)` and
 `r = sign(scale) / deviation`. With the sign inside u, the pool commutes with all that follows it,
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from metatrail.algorithms.engine.pooling import Winners, contest
 
@@ -27,21 +28,37 @@ class Normalised(NamedTuple):
     squares: Tensor  # sum of (y - mean y)^2
     factor: Tensor  # r
     size: Tensor  # |scale|
+    slope: float  # of the activation below zero: 0 for a ReLU, and 1 for none
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The mean and variance of y, `[tasks, channels]`."""
         return self.total.flatten(1) * self.share, self.squares.flatten(1) * self.share
 
-    def grads(self, grad: Tensor, outputs: Tensor, maps: Tensor, scale: Tensor) -> Any:
+    def grads(self, grad: Tensor, outputs: Any, maps: Tensor, scale: Tensor) -> Any:
         """The gradients in y, scale and shift; differentiable in `grad`, `maps` and `scale`."""
-        grad = torch.ops.aten.threshold_backward.default(grad, outputs.detach(), 0)
+        if self.slope == 0:
+            grad = torch.ops.aten.threshold_backward.default(grad, outputs.detach(), 0)
+        elif self.slope != 1:
+            grad = torch.ops.aten.leaky_relu_backward(grad, outputs.detach(), self.slope, False)
         if torch.is_grad_enabled():
             return _Grads.apply(grad, maps, scale, self)
         return _grads(self, grad)[:3]
 
 
+def activated(maps: Tensor, slope: float, in_place: bool = False) -> Tensor:
+    if slope == 0:
+        return maps.relu_() if in_place else maps.relu()
+    return maps if slope == 1 else functional.leaky_relu(maps, slope, in_place)
+
+
+def normalised(maps: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """Batch norm alone."""
+    outputs: Tensor = _Norm.apply(maps, scale, shift)
+    return outputs
+
+
 def normalise_and_pool(
-    maps: Tensor, scale: Tensor, shift: Tensor, window: int
+    maps: Tensor, scale: Tensor, shift: Tensor, window: int, slope: float
 ) -> tuple[Tensor, Normalised]:
     """Not differentiable by autograd: see `Normalised.grads`."""
     share, total = 1 / maps.shape[1:4].numel(), _sum(maps)
@@ -51,8 +68,8 @@ def normalise_and_pool(
     factor = torch.full_like(total, EPSILON).add_(squares, alpha=share).rsqrt_().copysign_(scale)
     unit, size = centred.mul_(factor), scale.abs()
     pooled, winners = contest(unit, window)
-    outputs = torch.addcmul(shift, pooled, size).relu_()
-    return outputs, Normalised(unit, pooled, winners, share, total, squares, factor, size)
+    outputs = activated(torch.addcmul(shift, pooled, size), slope, in_place=True)
+    return outputs, Normalised(unit, pooled, winners, share, total, squares, factor, size, slope)
 
 
 def _grads(at: Normalised, grad: Tensor) -> tuple[Tensor, ...]:
@@ -70,6 +87,19 @@ def _projected(at: Normalised, grad: Tensor, total: Tensor, aligned: Tensor, by:
 
 def _sum(maps: Tensor) -> Tensor:
     return maps.sum((1, 2, 3), keepdim=True)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        outputs, ctx.normalised = normalise_and_pool(maps, scale, shift, window=1, slope=1)
+        ctx.save_for_backward(maps, scale)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        maps, scale = ctx.saved_tensors
+        return ctx.normalised.grads(grad.contiguous(), None, maps, scale)
 
 
 class _Grads(torch.autograd.Function):

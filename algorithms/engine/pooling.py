@@ -14,11 +14,13 @@ from metatrail.algorithms.engine.multilinear import Linear
 class Winners(NamedTuple):
     """Where a max-pool found its values. With that known, pooling is linear."""
 
-    places: Tensor
+    places: Tensor | None  # none for a window of 1
     shape: torch.Size  # of the maps before pooling
     window: int
 
     def pick(self, maps: Tensor) -> Tensor:
+        if self.places is None:
+            return maps
         tasks, height, width, n, channels = self.shape
         row = n * channels
         starts = torch.arange(tasks, device=maps.device).view(-1, 1, 1, 1) * (height * width * row)
@@ -29,6 +31,8 @@ class Winners(NamedTuple):
 
     def spread(self, pooled: Tensor, like: Tensor | None = None) -> Tensor:
         """The transpose of `pick`. Of `like`, only the shape and layout are read."""
+        if self.places is None:
+            return pooled
         like = pooled.new_empty(self.shape) if like is None else like
         window = (self.window, self.window)
         planes: Tensor = torch.ops.aten.max_pool2d_with_indices_backward.default(
@@ -39,13 +43,15 @@ class Winners(NamedTuple):
 
 def max_pool(maps: Tensor, window: int) -> Tensor:
     """Differentiable to any order; unlike PyTorch's own, it does not keep its input alive."""
-    pooled: Tensor = _Pool.apply(maps, window)
+    pooled: Tensor = maps if window == 1 else _Pool.apply(maps, window)
     return pooled
 
 
 def contest(maps: Tensor, window: int) -> tuple[Tensor, Winners]:
     """The pooled maps, and where they came from."""
     tasks, height, width, n, channels = shape = maps.shape
+    if window == 1:
+        return maps, Winners(None, shape, window)
     planes, places = torch._C._nn.max_pool2d_with_indices(_planes(maps), window)
     pooled = planes.permute(0, 2, 3, 1).view(tasks, height // window, width // window, n, channels)
     return pooled, Winners(places, shape, window)

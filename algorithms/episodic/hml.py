@@ -21,7 +21,7 @@ from metatrail.algorithms.gradients import Losses, trainable
 from metatrail.algorithms.networks import HeadStart, Network
 from metatrail.algorithms.optimisers import Trainable
 from metatrail.algorithms.options import Amount, Count, Rate, Whole
-from metatrail.algorithms.weights import select, under, without
+from metatrail.algorithms.weights import named, select, under, without
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class HML:
         weights = network.new_body(key)
         for size in self.sizes:
             head = network.new_head(key / size, size, self.initial_head)
-            weights |= {f"phi{size}.{name}": value for name, value in head.items()}
+            weights |= named(f"phi{size}.", head)
         if self.omega != "never":
             weights |= network.new_omega()
         return trainable(weights)

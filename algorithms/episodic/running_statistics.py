@@ -6,7 +6,7 @@ Those of a few support images are noisy, and move every feature of the task.
 from metatrail.algorithms.core import Episodes, State, Weights
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.optimisers import Trainable
-from metatrail.algorithms.weights import per_task, without
+from metatrail.algorithms.weights import is_of_body, per_task, without
 
 MOMENTUM = 0.1  # as in PyTorch
 
@@ -30,4 +30,4 @@ def body_for(state: State, tasks: int) -> Weights:
 
 def has_one_body(state: State) -> bool:
     """True of every few-shot learner here. A user's own may keep its state in any form."""
-    return isinstance(state, dict) and "0.weight" in state.get("weights", {})
+    return isinstance(state, dict) and any(map(is_of_body, state.get("weights", ())))

@@ -17,11 +17,12 @@ from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, 
 from metatrail.algorithms.gradients import Losses, shared, trainable
 from metatrail.algorithms.online.setup import Setup, SharedStart
 from metatrail.algorithms.options import Count, Rate, ReplaySteps
-from metatrail.algorithms.weights import per_task, without
+from metatrail.algorithms.weights import is_of_linear_map, per_task, without
 
 LEAVES, BRANCHES = 4, 2
 SIGMA = 10.0  # of the soft assignment to leaves
 RECONSTRUCTION_WEIGHT = 0.01
+MOST_GATES = 2**20  # each has 256 weights; a larger network gets one gate for each filter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,8 @@ class HSML:
         network, theta, hidden = self.setup.network, self.setup.new_weights(key), self.hidden
         *sides, channels = network.input_shape
         flat = 32 * math.prod(-(-side // 4) for side in sides) if sides else channels
+        sizes = [(value.numel(), len(value)) for value in gated_part(theta).values()]
+        weights, filters = map(sum, zip(*sizes, strict=True))
         example = 64 + self.setup.outputs
         shapes = {
             **({"conv1": (32, channels, 5, 5), "conv2": (32, 32, 5, 5)} if sides else {}),
@@ -55,13 +58,13 @@ class HSML:
             "branches": (BRANCHES * hidden, hidden),
             "assign": (BRANCHES, hidden),
             "root": (hidden, hidden),
-            "gate": (sum(value.numel() for value in gated_part(theta).values()), 2 * hidden),
+            "gate": (weights if weights <= MOST_GATES else filters, 2 * hidden),
         }
         own = {"hsml.centres": network.uniform(key / "centres", LEAVES, hidden)}
         for name, shape in shapes.items():
             own[f"hsml.{name}.weight"] = network.uniform(key / name, *shape)
             own[f"hsml.{name}.bias"] = network.zeros(shape[0])
-        if network.pretrained is not None:  # a gate that starts at one half would halve them
+        if network.is_pretrained:  # a gate that starts at one half would halve them
             own["hsml.gate.bias"] += 3
         return {"shared": trainable(theta | own), "heads": []}
 
@@ -97,7 +100,7 @@ class HSML:
 
 def gated_part(theta: Weights) -> Weights:
     """Every weight but batch norm's."""
-    return {name: theta[name] for name in sorted(theta) if name.endswith((".weight", ".bias"))}
+    return {name: theta[name] for name in sorted(theta) if is_of_linear_map(name)}
 
 
 def customise(weights: Weights, support: Batch) -> tuple[Weights, Tensor]:
@@ -107,9 +110,12 @@ def customise(weights: Weights, support: Batch) -> tuple[Weights, Tensor]:
     task, reconstruction = autoencode(own, embed(own, support))
     gates = dense(own, "gate", torch.cat([task, cluster(own, task)], -1)).sigmoid()
     gated = gated_part(theta)
-    parts = gates.split([value[0].numel() for value in gated.values()], -1)
-    for (name, value), gate in zip(gated.items(), parts, strict=True):
-        theta[name] = value * gate.reshape(value.shape)
+    shapes = [value.shape[1:] for value in gated.values()]
+    if gates.shape[-1] < sum(map(math.prod, shapes)):
+        shapes = [torch.Size([shape[0], *[1] * (len(shape) - 1)]) for shape in shapes]
+    parts = gates.split([shape.numel() for shape in shapes], -1)
+    for name, shape, gate in zip(gated, shapes, parts, strict=True):
+        theta[name] = theta[name] * gate.reshape(-1, *shape)
     return theta, reconstruction
 
 

@@ -130,7 +130,7 @@ class OSML:
         network = self.setup.network
         if self.novel == "random":
             return network.new_block(key, layer)
-        return network.nudged(last_used, key, layer)
+        return network.nudged(last_used, key)
 
     def search_loss(self, weights: Weights, episodes: Episodes) -> Tensor:
         """Eq. 4: adapt all blocks, mixed by softmax(o), then take the query loss."""

@@ -1,5 +1,6 @@
 # @package _global_
 # Only experiments whose classes are known to survive it are mirrored.
+defaults: [_resnet12, _self_]
 network: {unpooled: 1, optimiser: muon}
 when:
   kind=online:

@@ -68,7 +68,8 @@ def print_check(config: Config, console: Console) -> None:
 
 def trial_count(experiment: ExperimentConfig, learner: LearnerConfig) -> int:
     search = experiment.search
-    count = search.trials if search.method == "optuna" else len(searchers.up_front(learner, search))
+    as_it_goes = search.method in ("climb", "optuna") and learner.space
+    count = search.trials if as_it_goes else len(searchers.up_front(learner, search))
     return count if count and count > 1 else 0
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from metatrail.orchestrator.config import learners
+from metatrail.orchestrator.config.body import with_body
 from metatrail.orchestrator.config.keys import sections
 from metatrail.orchestrator.config.layers import (
     GROUPS,
@@ -47,6 +48,7 @@ def experiment(groups: Groups, entries: list[str], users: list[Layer]) -> Experi
     samples = asked["data"].get("samples")
     facts: dict[str, set[Any]] = {group: set(lineage(files, group)) for group in GROUPS}
     facts |= {"kind": {kind}, "samples": {samples} if isinstance(samples, int) else set()}
+    facts["body"] = {asked["network"].get("body", "conv")}
     layers = [each for each in (*with_conditions(files, facts), *users) if each.values]
 
     models = sections(kind)
@@ -63,6 +65,8 @@ def experiment(groups: Groups, entries: list[str], users: list[Layer]) -> Experi
     sources = {key: layer.source for layer in general for key in flatten(layer.values)}
 
     checked: dict[str, Any] = {key: validated(x, tree[key], f"{key}.") for key, x in models.items()}
+    own = {key for layer in layers if layer.is_users for key in flatten(layer.values)}
+    checked["network"] = with_body(checked["network"], checked["data"], own)
     if checked["search"].trials is None and checked["search"].method != "grid":
         raise Refusal("search.trials=null stands for a whole grid, so it needs search=grid.")
     configs = [learners.resolve(entry, tree["learner"], layers, users) for entry in entries]

@@ -35,7 +35,7 @@ def sections(kind: str) -> dict[str, type[BaseModel]]:
 
 def valid_keys(kind: str, entries: Iterable[str]) -> set[str]:
     keys = {f"{name}.{key}" for name, model in sections(kind).items() for key in model.model_fields}
-    keys -= {"data.source", "network.blocks", *OF_THE_OTHER_KIND[kind]}
+    keys -= {"data.source", "network.blocks", "network.source", *OF_THE_OTHER_KIND[kind]}
     return keys.union(["seeds"], *map(learners.settable_keys, entries))
 
 
@@ -44,6 +44,8 @@ def refuse_unknown(key: str, valid: set[str], source: str) -> None:
         return
     if key.removeprefix("data.") in DataSpec.model_fields and key.startswith("data."):
         raise Refusal(f"{key.removeprefix('data.')} does not apply to this kind of experiment.")
+    if key == "network":
+        raise Refusal("network is a group of keys. Choose one with network.body=resnet12, say.")
     owner = key.split(".")[1] if key.startswith("learner.") else ""
     if owner in choices("learner") and not any(k.startswith(f"learner.{owner}.") for k in valid):
         raise Refusal(f"{key} is set, but {owner} is not among the learners of this sweep.")

@@ -34,5 +34,11 @@ class TrialActor(tune.Trainable):
         """Called between Tune's set-up or reset and its first step."""
         self.updates = self.work(job, self.data[job.spec.experiment], bool(ray.get_gpu_ids()))
 
+    def use_threads(self, count: int) -> None:
+        """From the next update on."""
+        from metatrail.algorithms.engine.replay.threads import threads
+
+        threads.count = count
+
     def step(self) -> dict[str, Any]:
         return {"update": Parcel(next(self.updates))}

@@ -11,6 +11,7 @@ from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.execution import cluster, local
 
 SHARE_OF_A_GPU = 0.25  # small steps leave a card idle, so four trials share one
+MOST_LENT = 8  # threads; a step's kernels are too small for more
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,24 @@ class Machines:
     share: float  # of a GPU, for each trial
     workers: int | None  # None: as many as the cluster has or will start
     embedded: bool
+    cpus: int = 1  # that each trial holds
+    cores: int = 0  # to share out among the running trials, where the user has not set `cpus`
+
+    def threads(self, running: int) -> int:
+        return 1 if self.share else max(self.cpus, min(self.cores // running, MOST_LENT))
 
     @property
     def description(self) -> str:
         where = f"this machine, {self.workers} at a time" if self.embedded else "the cluster"
-        each = f"{self.share:g} of a GPU" if self.share else "one CPU and no GPU"
+        cpus = "one CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
+        each = f"{self.share:g} of a GPU" if self.share else f"{cpus} and no GPU"
         return f"Trials run on {where}, each with {each}."
+
+    @property
+    def needs(self) -> str:
+        if self.share:
+            return f"{self.share:g} of a GPU"
+        return "a free CPU" if self.cpus == 1 else f"{self.cpus} free CPUs"
 
     def at_most(self, workers: int | None) -> "Machines":
         return replace(self, workers=min(filter(None, (self.workers, workers)), default=None))
@@ -49,20 +62,24 @@ def load_libraries() -> None:
 @contextmanager
 def machines(running: Running) -> Iterator[Machines]:
     """Ray is up inside."""
+    each = running.cpus_per_trial or 1
     if cluster.is_wanted():
         with cluster.join():
             share = running.gpus_per_trial
             if share is None:
                 share = SHARE_OF_A_GPU if cluster.has_gpus() else 0.0
-            yield Machines(share, running.workers, embedded=False)
+            yield Machines(share, running.workers, embedded=False, cpus=each)
         return
     gpus, share = local_gpu_share(running.gpus_per_trial)
     with local.connect(gpus=gpus):
         import ray
 
         cpus = int(ray.cluster_resources()["CPU"])
-        workers = min(cpus, running.workers or cpus, gpus * int(1 / share) if share else cpus)
-        yield Machines(share, workers, embedded=True)
+        if each > cpus:
+            raise Refusal(f"cpus_per_trial={each}, but this machine has {cpus}. Lower it.")
+        cores = min(cpus, running.workers or cpus)
+        workers = min(cpus // each, cores, gpus * int(1 / share) if share else cpus)
+        yield Machines(share, workers, True, each, 0 if running.cpus_per_trial else cores)
 
 
 def local_gpu_share(wanted: float | None) -> tuple[int, float]:

@@ -22,6 +22,7 @@ from ray.tune.search import Searcher
 from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.execution.actor import TrialActor
+from metatrail.orchestrator.execution.placement import Machines
 from metatrail.orchestrator.execution.ray_patches import for_tune, patched
 from metatrail.orchestrator.search.plan import Plan
 
@@ -120,10 +121,11 @@ class StoringScheduler(FIFOScheduler):
 class Watcher(tune.Callback):
     """Hands each worker its job, and notices workers that die, stall or never come."""
 
-    def __init__(self, scheduler: StoringScheduler, needs: str, tick: Tick) -> None:
+    def __init__(self, scheduler: StoringScheduler, machines: Machines, tick: Tick) -> None:
         self.scheduler, self.searcher = scheduler, scheduler.searcher
         self.plan, self.settings = self.searcher.plan, self.searcher.plan.queue.settings
-        self.needs, self.tick = needs, tick
+        self.machines, self.tick = machines, tick
+        self.threads: dict[str, int] = {}  # as each running trial was last told
         self.actors: dict[str, Any] = {}
         self.stalled: set[str] = set()
         self.false_starts: Counter[str] = Counter()
@@ -172,33 +174,40 @@ class Watcher(tune.Callback):
                 self.stalled.add(tune_id)
                 ray.kill(self.actors[tune_id])
         self.scheduler.dismiss_idle_workers()
+        self.share_out_cores()
         self.busy_at = now if self.actors else self.busy_at
         left = self.busy_at + self.settings.wait_seconds - now
         if left < 0:
+            needs, waited = self.machines.needs, self.settings.wait_seconds
             raise (SweepError if self.most_at_once else Refusal)(
-                f"No worker with {self.needs} came within {self.settings.wait_seconds:g} s.\n"
+                f"No worker with {needs} came within {waited:g} s.\n"
                 "`ray status` and `ray monitor` say why. Run the command again to go on; "
                 "wait_seconds= waits longer, and gpus_per_trial=0 uses CPUs."
             )
         self.tick(len(self.actors), left)
 
+    def share_out_cores(self) -> None:
+        """Trials that have a worker, or are about to get one, take the cores that are idle."""
+        count = self.machines.threads(max(len(self.searcher.assigned), 1))
+        for tune_id, actor in self.actors.items():
+            if self.threads.get(tune_id) != count:
+                actor.use_threads.remote(count)
+        self.threads = dict.fromkeys(self.actors, count)
 
-def run_plan(
-    plan: Plan, data: dict[str, Data], gpus_per_trial: float, workers: int | None, tick: Tick
-) -> None:
-    """Run until the plan is finished, with at most `workers` trials at a time."""
+
+def run_plan(plan: Plan, data: dict[str, Data], machines: Machines, tick: Tick) -> None:
+    """Run until the plan is finished."""
     os.environ.update(TUNE_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    scheduler = StoringScheduler(PlanSearcher(plan, workers))
-    needs = f"{gpus_per_trial:g} of a GPU" if gpus_per_trial else "a free CPU"
+    scheduler = StoringScheduler(PlanSearcher(plan, machines.workers))
     trainable = tune.with_parameters(TrialActor, **data)
     with patched(for_tune()), tempfile.TemporaryDirectory() as scratch, suppress(Finished):
         tune.run(
-            tune.with_resources(trainable, {"cpu": 1, "gpu": gpus_per_trial}),
+            tune.with_resources(trainable, {"cpu": machines.cpus, "gpu": machines.share}),
             name="metatrail",
             search_alg=scheduler.searcher,
             scheduler=scheduler,
-            callbacks=[Watcher(scheduler, needs, tick)],
+            callbacks=[Watcher(scheduler, machines, tick)],
             num_samples=-1,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,  # by default, its options

@@ -3,7 +3,7 @@
 from metatrail.datasets.catalog import Data, Survey
 from metatrail.datasets.sampling.streams import stream
 from metatrail.orchestrator.errors import SweepError
-from metatrail.orchestrator.models.model import Model
+from metatrail.orchestrator.models.model import Model, frozen_weights
 from metatrail.orchestrator.search.plan import StudyPlan
 from metatrail.orchestrator.search.trial_queue import QueuedTrial
 from metatrail.orchestrator.storage.migrations import current_state
@@ -29,6 +29,7 @@ def exported(plan: StudyPlan, entry: QueuedTrial, survey: Survey, data: Data) ->
         data=survey.origin,
         replays=plan.learner.replays,
         labels=sorted({each.name for each in data.classes}) if data.shared_labels else [],
+        frozen=frozen_weights(spec),
         adaptations={
             r.setting: r.chosen for r in entry.progress.results if not r.variant and r.chosen
         },

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from metatrail.algorithms.core import Batch, HasBuffer, Key, Predictor, State, Task, Weights
+from metatrail.algorithms.bodies.module import Module
+from metatrail.algorithms.bodies.module_checks import frozen_hash
+from metatrail.algorithms.core import Batch, HasBuffer, Key, Predictor, State, Task, Weights, seeded
 from metatrail.algorithms.cosine import nearest_mean
 from metatrail.algorithms.episodic.running_statistics import body_for, has_one_body
 from metatrail.algorithms.networks import Network
@@ -27,7 +29,8 @@ from metatrail.orchestrator.models.support import Examples, Support, read_suppor
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
 from metatrail.orchestrator.storage.migrations import current_state
 from metatrail.orchestrator.storage.model_folder import REPLAY, write_model
-from metatrail.orchestrator.storage.schema import FORMAT, ModelCard, Options
+from metatrail.orchestrator.storage.schema import FORMAT, ModelCard, Options, TrialSpec
+from metatrail.orchestrator.trial.body_checks import check_module
 from metatrail.orchestrator.trial.build import build_learner, build_network
 
 BUFFERED_IMAGES = 200  # of each task; replay draws minibatches far smaller than this
@@ -74,8 +77,9 @@ class Model:
         learner = replace(learner, **dict.fromkeys(marked(type(learner), "replay"), 0))
         if hasattr(learner, "setup"):
             learner = replace(learner, setup=SupportSetup(**vars(learner.setup)))
-        state, _ = learner.learn(self.state, [*self.tasks, task], key)
-        predict = learner.adapt(state, task, key)
+        with seeded(key):
+            state, _ = learner.learn(self.state, [*self.tasks, task], key)
+            predict = learner.adapt(state, task, key)
         return Classifier(labels, lambda x: predict(x)[..., rows], preprocessing)
 
     def shared_outputs(self, labels: Sequence[object]) -> list[int]:
@@ -94,7 +98,8 @@ class Model:
         examples = support.inputs.shape[1]
         shots = examples if self.card.spec.data.regression else examples / support.outputs
         learner = self.learner(**self.adaptation(support.outputs, shots))
-        predictor: Predictor = learner.adapt(self.state, support, Key(("adapt",)))
+        with seeded(key := Key(("adapt",))):
+            predictor: Predictor = learner.adapt(self.state, support, key)
         return predictor
 
     def is_too_wide(self, ways: int) -> bool:
@@ -134,7 +139,8 @@ class Model:
         if shared:
             task = replace(task, labels=np.array(shared)[task.labels])
         key = Key((self.card.spec.seed, len(self.tasks), "learn"))
-        state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
+        with seeded(key):
+            state, _ = self.learner().learn(self.state, [*self.tasks, task], key)
         card = self.card.model_copy(
             update={"preprocessing": preprocessing | self.card.preprocessing}
         )
@@ -182,7 +188,7 @@ class Model:
 
 
 def load(folder: PathLike, trust_code: bool = False) -> Model:
-    """Open a model. One made by a user's own learner carries code, which runs only if trusted."""
+    """Open a model. One with a user's learner or body carries code, which runs only if trusted."""
     path = Path(folder).expanduser()
     try:
         stored = json.loads((path / "model.json").read_bytes())
@@ -204,11 +210,10 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
     source, target = None, card.spec.learner.target
     if not re.fullmatch(r"metatrail\.algorithms\.(online|episodic)\.\w+\.[A-Z]\w*", target):
         if not trust_code:
-            raise Refusal(
-                f"This model runs the code in {path / 'learner.py'}. If you trust it, add "
-                "--trust-code (trust_code=True in Python)."
-            )
+            raise untrusted(f"the code in {path / 'learner.py'}")
         source = (path / "learner.py").read_text("utf-8")
+    if card.spec.network.is_users_own:
+        check_body(card, path, trust_code)
     parts = unpack(content, "cpu")
     tasks, place = list(map(replay_images.from_state, parts["tasks"])), None
     if card.replay:
@@ -220,6 +225,30 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
                 tasks[n] = found.get(name) or Withheld(**vars(tasks[n]))
     state = current_state(parts["state"], card.spec.learner)
     return Model(card, state, tasks, parts["pretrained"], source, place)
+
+
+def untrusted(code: str) -> Refusal:
+    return Refusal(
+        f"This model runs {code}. If you trust it, add --trust-code (trust_code=True in Python)."
+    )
+
+
+def check_body(card: ModelCard, path: Path, trust_code: bool) -> None:
+    name = card.spec.network.body
+    if not trust_code:
+        raise untrusted(f"the code of {name}, which is `source` in {path / 'model.json'}")
+    check_module(card.spec)
+    if frozen_weights(card.spec) != card.frozen:
+        raise Refusal(
+            f"{name} now gives other frozen weights than this model was trained with. Put back "
+            "the pretrained model that it reads, or run the sweep again."
+        )
+
+
+def frozen_weights(spec: TrialSpec) -> str:
+    """A hash of those that a user's body brings along, and that a model does not store."""
+    body = build_network(spec, "cpu").layers
+    return frozen_hash(body) if isinstance(body, Module) else ""
 
 
 def packed(task: Task, with_images: bool) -> Task:

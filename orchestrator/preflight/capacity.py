@@ -103,6 +103,8 @@ def workers_for(config: Config, surveys: dict[str, Survey], costs: list[Cost]) -
 
 def rough_bytes(spec: TrialSpec) -> int:
     """On the high side: the first layer's maps of the largest batch, many times over."""
+    if spec.network.is_users_own:
+        return machine_bytes()  # only a measurement can tell
     data, training = spec.data.spec, spec.training
     if isinstance(training, OnlineTraining):
         images = max(256, 4 * training.batch_size, training.finetune_batch_size)
@@ -111,7 +113,10 @@ def rough_bytes(spec: TrialSpec) -> int:
         images = ways * (max([data.shots or 1, *(data.test_shots or [])]) + (data.queries or 1))
     positions, width = math.prod(spec.data.input_shape[:-1]), max(spec.network.width, 32)
     maps = images * positions * width * (3 + int(spec.learner.options.get("inner_steps", 1)))
-    return IDLE_TRIAL_BYTES + 12 * maps + 2000 * width**2 * spec.network.depth
+    weights = width**2 * spec.network.depth
+    if spec.network.body == "resnet12":  # four unpooled maps a stage, and stages that widen
+        maps, weights = 8 * maps, 80 * weights
+    return IDLE_TRIAL_BYTES + 12 * maps + 2000 * weights
 
 
 def samples(config: Config, surveys: dict[str, Survey]) -> list[Sample]:

@@ -15,6 +15,7 @@ from metatrail.orchestrator.search.plan import first_spec
 from metatrail.orchestrator.storage.code_hash import trial_code
 from metatrail.orchestrator.storage.schema import Trial, TrialSpec
 from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.trial.body_checks import check_depth, check_module
 
 WRITTEN_OVER = ("summary.csv", "report.html", "mlflow.db", "models", "tables")
 
@@ -68,15 +69,7 @@ def survey_data(config: Config) -> dict[str, Survey]:
     for each in with_stages(config):
         found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
         found = found.shortened(each.most_tasks) if each.most_tasks else found
-        side = min(found.input_shape[:-1], default=None)
-        allowed = side and side.bit_length() - 1 + each.network.unpooled
-        if allowed is not None and each.network.depth > allowed:
-            raise Refusal(
-                f"Pooling halves the image, and {side} pixels allow {allowed} blocks, not "
-                f"network.depth={each.network.depth}. Lower it, or raise data.size."
-            )
-        if each.network.depth == 0 and side is not None:
-            raise Refusal("A network on images needs network.depth=1 or more.")
+        check_depth(each.network, found.input_shape)
         surveys[each.name] = found
     return surveys
 
@@ -91,6 +84,7 @@ def check_learners(config: Config, surveys: dict[str, Survey]) -> None:
                 first_spec(experiment, learner, surveys[experiment.name]),
                 learner.spec.name,
             )
+            check_module(spec)
             try:
                 build_learner(spec, build_network(spec, "cpu"), learner.source)
             except (TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from metatrail.algorithms.core import Key
-from metatrail.algorithms.engine.allocator import keep_freed_memory
+from metatrail.algorithms.engine.process import choose_matrix_products, keep_freed_memory
 from metatrail.algorithms.options import marked
 from metatrail.datasets.types import Data
 from metatrail.orchestrator.preflight.capacity import OUT_OF_MEMORY, Cost, Sample
@@ -102,6 +102,7 @@ def main(file: Path, most_bytes: int) -> None:
     costs = []
     try:
         for sample in pickle.loads(file.read_bytes()):
+            choose_matrix_products(large=len(sample.spec.data.input_shape) == 3)
             measure = online_cost if sample.spec.kind == "online" else few_shot_cost
             costs.append(measure(sample.spec, sample.source, noise_like(sample)))
     except (MemoryError, RuntimeError) as error:

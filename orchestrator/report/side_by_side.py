@@ -56,8 +56,8 @@ def _settings(comparison: Comparison) -> dict[str, Any]:
     spec = comparison.finished[0].finals[0].spec
     images = comparison.experiment.data or spec.data.fingerprint[:8]
     found: dict[str, Any] = {"experiment": spec.experiment, "images": images}
-    sections = {"data": spec.data.spec, "network": spec.network, "training": spec.training}
-    for section, record in sections.items():
-        values = record.model_dump(exclude={"blocks"})
-        found |= {f"{section}.{name}": value for name, value in values.items()}
+    data, training = spec.data.spec.model_dump(), spec.training.model_dump()
+    sections = {"data": data, "network": spec.network.shown(), "training": training}
+    for section, values in sections.items():
+        found |= {f"{section}.{name}": x for name, x in values.items() if name != "blocks"}
     return found

@@ -41,6 +41,20 @@ class NetworkSpec(Record):
     views: Annotated[int, Field(ge=1, le=9)] = 1
     optimiser: Literal["adam", "muon"] = "adam"
     running_statistics: bool = False
+    body: str = "conv"  # one of ours, or the name of a user's file
+    source: str = ""  # the text of that file; it runs when the network is built
+
+    @property
+    def is_users_own(self) -> bool:
+        return bool(self.source) or self.body.endswith(".py")
+
+    def shown(self) -> dict[str, Any]:
+        """The settings that apply, with a hash in place of a file's text."""
+        if not self.is_users_own:
+            return self.model_dump(exclude={"source"})
+        digest = hashlib.sha256(self.source.encode()).hexdigest()[:8]
+        found = self.model_dump(exclude={"source", "width", "depth", "unpooled"})
+        return found | {"body": f"{self.body} {digest}"}
 
 
 class OnlineTraining(Record):
@@ -260,4 +274,5 @@ class ModelCard(Record):
     replay_folder: str = ""  # where those files were put
     labels: list[str]  # the stream's label set, if all its tasks share one
     adaptations: dict[str, Options]  # by shape: the test steps that did best on validation classes
+    frozen: str = ""  # a hash of the weights that a user's body brings along
     sha256: str = ""  # of model.safetensors

@@ -78,12 +78,17 @@ def roles(sweep: Sweep) -> dict[str, Role]:
 def trial_run(trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
     """`live` says that a driver may still advance the trial."""
     spec, progress = trial.spec, trial.progress
-    sections = {"network": spec.network, "training": spec.training, "data": spec.data.spec}
+    data = spec.data.spec.model_dump(exclude_none=True)
+    sections = {
+        "network": spec.network.shown(),
+        "training": spec.training.model_dump(),
+        "data": data,
+    }
     params = {
         **{
             f"{section}.{name}": value
             for section, record in sections.items()
-            for name, value in record.model_dump(exclude_none=True).items()
+            for name, value in record.items()
         },
         "experiment": spec.experiment,
         "learner": spec.learner.name,

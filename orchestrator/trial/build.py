@@ -8,10 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from metatrail.algorithms.augmentation import Augmentation
+from metatrail.algorithms.bodies.module import Builder
 from metatrail.algorithms.core import Weights
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.setup import Setup
-from metatrail.orchestrator.storage.schema import OnlineTraining, TrialSpec
+from metatrail.orchestrator.storage.schema import NetworkSpec, OnlineTraining, TrialSpec
 
 PROVIDED = ("network", "outputs", "classes", "setup")
 """Fields that the experiment fills in, for a learner that declares them."""
@@ -37,6 +38,15 @@ def run_source(source: str, file: str) -> ModuleType:
     return sys.modules[name]
 
 
+def body_of(network: NetworkSpec) -> str | Builder:
+    if not network.is_users_own:
+        return network.body
+    build: Builder | None = getattr(run_source(network.source, network.body), "build", None)
+    if build is None:
+        raise ValueError("it defines no build(channels, size).")
+    return build
+
+
 def build_network(spec: TrialSpec, device: str, pretrained: Weights | None = None) -> Network:
     return Network(
         input_shape=tuple(spec.data.input_shape),
@@ -52,6 +62,7 @@ def build_network(spec: TrialSpec, device: str, pretrained: Weights | None = Non
         augment=Augmentation(spec.network.jitter, spec.network.mirror, spec.network.views),
         optimiser=spec.network.optimiser,
         running_statistics=spec.network.running_statistics,
+        body=body_of(spec.network),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from metatrail.algorithms.core import Key, State, Weights
+from metatrail.algorithms.core import Key, State, Weights, seeded
 from metatrail.algorithms.weights import without
 from metatrail.datasets.types import Data
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
@@ -29,7 +29,8 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
     rules = OnlineProtocol if spec.kind == "online" else FewShotProtocol
     protocol = rules(spec, learner, network, data)
     if job.checkpoint is None:
-        state, progress = learner.init(key / "init"), Progress()
+        with seeded(key / "init"):
+            state, progress = learner.init(key / "init"), Progress()
     else:
         state, progress = restore(job.checkpoint, device)
         state = current_state(state, spec.learner)
@@ -55,7 +56,8 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
     while progress.step < spec.steps:
         for _ in protocol.review(state, progress):
             yield from update(save=False)
-        state, score, metrics = protocol.step(state, progress, key / progress.step)
+        with seeded(key / progress.step):
+            state, score, metrics = protocol.step(state, progress, key / progress.step)
         progress.step += 1
         if score is not None:
             numbers = {name: float(value) for name, value in metrics.items()}

@@ -11,8 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.core import Episodes, HasPathways, Key, Metrics, State, Task, can_recall
+from metatrail.algorithms.core import (
+    Episodes,
+    HasPathways,
+    Key,
+    Metrics,
+    State,
+    Task,
+    can_recall,
+    seeded,
+)
 from metatrail.algorithms.engine.metering import meter
+from metatrail.algorithms.engine.replay.threads import threads
 from metatrail.algorithms.episodic.running_statistics import has_one_body
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.weights import per_task
@@ -42,11 +52,15 @@ class Stepped(NamedTuple):
     metrics: Metrics
 
 
+def core_seconds() -> float:
+    return time.thread_time() + threads.seconds_saved
+
+
 @contextmanager
 def counted(progress: Progress, spec: TrialSpec, device: str) -> Iterator[None]:
     """Add the time and gradients of the enclosed work to the learner's cost."""
     # A core's own time, so that a learner is not charged for whatever else the machine did.
-    clock = time.thread_time if device == "cpu" else time.perf_counter
+    clock = core_seconds if device == "cpu" else time.perf_counter
     started, gradients = clock(), meter.gradients
     with meter.watch() if spec.learner.is_users_own else nullcontext():
         yield
@@ -100,7 +114,8 @@ class OnlineProtocol:
         return Stepped(learned, score, found)
 
     def marks(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> Tensor:
-        predict = learner.adapt(state, train, key / "adapt")
+        with seeded(key / "adapt"):
+            predict = learner.adapt(state, train, key / "adapt")
         return task_marks(predict, held_out, whole=self.network.transductive)
 
     def samples_needed(
@@ -123,7 +138,8 @@ class OnlineProtocol:
         for place in range(len(scores), progress.step):
             # The key of its arrival, so that only what was learned since can change its score.
             task, key = self.stream[place], Key((self.spec.seed, place, "adapt"))
-            predict = self.learner.recall(state, task.train, place, key)
+            with seeded(key):
+                predict = self.learner.recall(state, task.train, place, key)
             scores.append(percent(task_marks(predict, task.held_out, self.network.transductive)))
             yield
 

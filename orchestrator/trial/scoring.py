@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metatrail.algorithms.core import Batch, Episodes, Key, Predictor, State, Task
+from metatrail.algorithms.core import Batch, Episodes, Key, Predictor, State, Task, seeded
 from metatrail.datasets.sampling.episodes import Sampler
 from metatrail.datasets.specs import Shape, Split
 
@@ -98,7 +98,8 @@ def score_episodes(
     found: Measurements = defaultdict(list)
     for start in range(0, count, at_once):
         episodes = sampler.held_out(split, key, shape, range(start, min(start + at_once, count)))
-        measured = measure(learner, state, episodes, key / start, regression, split == "test")
+        with seeded(key / start):
+            measured = measure(learner, state, episodes, key / start, regression, split == "test")
         for metric, per_episode in measured.items():
             found[metric] += per_episode.tolist()
     return found

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from metatrail.algorithms.engine.allocator import keep_freed_memory
+from metatrail.algorithms.engine.process import choose_matrix_products, keep_freed_memory
 from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.storage.code_hash import code_hash
 from metatrail.orchestrator.trial.loop import run_trial
@@ -15,8 +15,9 @@ from metatrail.orchestrator.trial.messages import Job, Update
 
 
 def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
-    torch.set_num_threads(1)  # more threads would sum in another order, and change results
+    torch.set_num_threads(1)  # more would change results, except as a recorded step uses them
     keep_freed_memory()
+    choose_matrix_products(large=len(job.spec.data.input_shape) == 3)
     node = socket.gethostname()
     try:
         if not job.code.startswith(found := code_hash(job.spec.learner.target, job.source)):

@@ -4,6 +4,7 @@ from torch.nn import functional
 
 from metatrail.algorithms.engine import blocks, convolution
 from metatrail.algorithms.engine.blocks import Statistics, conv_block, first_maps
+from metatrail.algorithms.engine.process import choose_matrix_products
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -69,3 +70,14 @@ def test_statistics_are_those_of_the_convolution(channels):
     convolved = plain_convolution(images.permute(0, 2, 3, 1, 4), weight)
     variance, mean = torch.var_mean(convolved, (1, 2, 3), correction=0)
     torch.testing.assert_close(found, Statistics(mean, variance))
+
+
+def test_a_trials_matrix_products_keep_the_precision_of_float32():
+    first, second = normal(0, 36, 200, 64).float(), normal(1, 36, 64, 64).float()
+    choose_matrix_products(large=True)
+    try:
+        found = first.bmm(second)
+    finally:
+        choose_matrix_products(large=False)
+    exact = first.double().bmm(second.double())
+    assert (found - exact).norm() < 1e-6 * exact.norm()

@@ -20,8 +20,8 @@ from toy_problems import (
 
 from metatrail.algorithms import gradients
 from metatrail.algorithms.core import Key
-from metatrail.algorithms.engine.recorded_steps import Replayer
-from metatrail.algorithms.engine.recorders import record_on_cpu
+from metatrail.algorithms.engine.replay.recorded_steps import Replayer
+from metatrail.algorithms.engine.replay.recorders import record_on_cpu
 from metatrail.algorithms.online import setup
 from metatrail.datasets.specs import Shape
 from metatrail.orchestrator.config import learners

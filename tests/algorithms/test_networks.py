@@ -15,7 +15,6 @@ NETWORKS = {
     "parallel blocks": Network((9, 9, 3), 3, 3, blocks=(2, 1, 3)),
     "unpooled": Network((6, 7, 3), 3, 3, unpooled=2),
     "never pooled": Network((3, 3, 1), 3, 2, unpooled=5),
-    "no blocks": Network((3, 4, 2), depth=0),
     "vectors": Network((5,), 6, 2, regression=True, blocks=(2, 1)),
     "head alone": Network((5,), depth=0),
 }

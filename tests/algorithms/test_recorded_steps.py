@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_map_only
 
 from metatrail.algorithms import gradients
 from metatrail.algorithms.core import Episodes, Key, Rate, Task
-from metatrail.algorithms.engine import blocks, convolution, recorded_steps
-from metatrail.algorithms.engine.recorded_steps import Replayer
-from metatrail.algorithms.engine.recorders import CudaRecorder, record_on_cpu
+from metatrail.algorithms.engine import blocks, convolution
+from metatrail.algorithms.engine.replay import recorded_steps, threads
+from metatrail.algorithms.engine.replay.recorded_steps import Replayer
+from metatrail.algorithms.engine.replay.recorders import CudaRecorder, record_on_cpu
 from metatrail.algorithms.gradients import (
     Losses,
     counted_step,
@@ -158,3 +159,38 @@ def test_cuda_graphs_match_the_cpu():
         torch.testing.assert_close(found, expected, check_device=False)
         state = expected.trainable
     assert [*gradients.REPLAYERS["cuda"].kinds.values()][-1].replay
+
+
+def long_sum(wide, tall):
+    """Threads cut the first sum into parts, which changes how it is rounded."""
+    return [wide.sum().expand(100).clone(), (wide * 2).relu_(), wide.mT @ tall]
+
+
+def test_a_kernel_gets_threads_only_if_they_change_nothing(monkeypatch):
+    inputs = [torch.randn(100_000, 8, generator=torch.Generator().manual_seed(n)) for n in (0, 1)]
+    replay, expected, used = record_on_cpu(long_sum, inputs), long_sum(*inputs), []
+    together = threads.on_threads(replay.graph, inputs, 3)
+    monkeypatch.setattr(torch, "set_num_threads", used.append)
+    together(*inputs)
+    monkeypatch.undo()
+    assert 2 <= used.count(3) <= 3  # the product too, on some CPUs
+    assert all(map(torch.equal, together(*inputs), expected))
+    assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize("body", ["conv", "resnet12"])
+def test_steps_on_threads_repeat_those_on_one_to_the_last_bit(body, monkeypatch):
+    monkeypatch.setattr(threads, "LEAST_GAIN", 0)  # however busy the machine is
+    network = Network((24, 24, 3), 8, 2, body=body)
+    learner, found = Learner(network, 0.1), []
+    drawn = [Episodes(*(random_batch(network, n + m, 1, 12, 3) for m in (0, 9))) for n in range(5)]
+    for counts in ([1] * 5, [2, 2, 3, 1, 2]):
+        step = Replayer(counted_step, record_on_cpu, patience=1)
+        state = trainable(random_weights(network, 0, 3))
+        for count, episodes in zip(counts, drawn, strict=True):
+            monkeypatch.setattr(threads.threads, "count", count)
+            state = step(learner.loss, 0.01, "muon", state, episodes)[0].trainable
+        found.append(state)
+    (kind,) = step.kinds.values()
+    assert len({run for run, _ in kind.replay.forms.values()}) == 3
+    torch.testing.assert_close(*found, rtol=0, atol=0)

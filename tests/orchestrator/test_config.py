@@ -31,7 +31,7 @@ def test_the_documented_defaults():
     assert (loaded.budget, str(loaded.out)) == ("quick", "runs/papers")
     assert loading.load([]).name == "demo"
     found = learners("experiment=papers")
-    assert list(found["osml"].space) == ["beta1", "beta2", "beta3", "beta4", "beta5"]
+    assert sorted(found["osml"].space) == ["beta1", "beta2", "beta3", "beta4", "beta5"]
     assert list(found["hml"].space) == ["alpha", "beta", "gamma"]
 
 

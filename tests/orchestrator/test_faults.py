@@ -13,6 +13,7 @@ from without_ray import REGRESSION, run_here
 
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.execution import tune
+from metatrail.orchestrator.execution.placement import Machines
 from metatrail.orchestrator.trial.messages import Job
 from metatrail.orchestrator.trial.worker import work
 
@@ -53,8 +54,25 @@ def logged(folder, name):
     return zip(*map(str.split, (folder / f"{name}.log").read_text().splitlines()), strict=True)
 
 
-def run_in_tune(plan, data, share=0.0, workers=1, tick=lambda active, left: None):
-    tune.run_plan(plan, {plan.studies[0].experiment.name: data}, share, workers, tick)
+def run_in_tune(plan, data, share=0.0, workers=1, tick=lambda active, left: None, cores=0):
+    on = Machines(share, workers, embedded=True, cores=cores)
+    tune.run_plan(plan, {plan.studies[0].experiment.name: data}, on, tick)
+
+
+@pytest.mark.ray
+def test_a_trial_that_runs_alone_is_lent_the_idle_cores(embedded_ray, tmp_path):
+    seen = tmp_path / "threads"
+    look = "from metatrail.algorithms.engine.replay.threads import threads"
+    fault = f"{look}; pathlib.Path({str(seen)!r}).write_text(str(threads.count))"
+    plan, data = toy_plan(tmp_path / "out", [unlucky(tmp_path, "alone", fault)], *ONE_RUN)
+    run_in_tune(plan, data, workers=2, cores=4)
+    assert seen.read_text() == "4"
+
+
+def test_cores_are_shared_out_unless_the_user_has_set_a_trials_cpus():
+    lending, fixed = Machines(0, 8, True, cores=8), Machines(0, 4, True, cpus=2)
+    assert [lending.threads(running) for running in (1, 3, 5, 8)] == [8, 2, 1, 1]
+    assert [fixed.threads(running) for running in (1, 4)] == [2, 2]
 
 
 @pytest.mark.ray
@@ -105,7 +123,7 @@ def test_workers_last_through_rungs_and_get_no_credentials(embedded_ray, tmp_pat
 
 @pytest.mark.ray
 def test_every_trial_asks_for_a_gpu_until_the_deadline(embedded_ray, tmp_path):
-    plan, data = toy_plan(tmp_path, ["nt"], "wait_seconds=1")
+    plan, data = toy_plan(tmp_path, ["nt"], "wait_seconds=1", "search=sobol")
     asked = []
 
     def tick(active, left):

@@ -40,7 +40,7 @@ tune.TrialActor, counts = Pretending, []
 plan, data = toy_plan(sys.argv[1], ["nt"], "search.trials=1", "seeds=4")
 with local.connect(cpus=3, gpus=1), placement.machines(Running(gpus_per_trial=0.5)) as on:
     tick = lambda active, left: counts.append(active)
-    tune.run_plan(plan, {"folder_stream": data}, on.share, on.workers, tick)
+    tune.run_plan(plan, {"folder_stream": data}, on, tick)
     by_default = placement.machines(Running()).__enter__().share
 print(*{entry.trial.device for entry in plan.queue.entries.values()}, max(counts) <= 2, by_default)
 """

@@ -12,6 +12,9 @@ from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from metatrail.algorithms.core import generators_restored
+from metatrail.algorithms.engine.replay.threads import Threaded
+
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 Flat = Callable[..., Sequence[Tensor]]
@@ -67,12 +70,12 @@ def record_on_cpu(function: Flat, examples: list[Tensor]) -> Flat:
     Nothing is fused or compiled. The kernels are the very same, so a run's result does not depend
     on the step at which the recording took over, and a resumed run repeats an unbroken one.
     """
-    with Tape(examples) as tape:
+    with generators_restored(), Tape(examples) as tape:
         expected = function(*examples)
-    script = tape.module(expected)
+    script = graph = tape.module(expected)
     # TorchScript is frozen, and warns of it. It also lacks a few kernels, such as the backward
     # pass of PyTorch's own convolution; a graph with one of those runs from Python.
-    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError), generators_restored():
         script = torch.jit.trace(script, examples, check_trace=False)
 
     def replay(*inputs: Tensor) -> Any:
@@ -82,7 +85,7 @@ def record_on_cpu(function: Flat, examples: list[Tensor]) -> Flat:
     for replayed, called in zip(replay(*examples), expected, strict=True):
         if not torch.allclose(replayed, called, rtol=0, atol=0, equal_nan=True):
             raise RuntimeError("its recording gives other results")
-    return replay
+    return Threaded(replay, graph)
 
 
 class CudaRecorder:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from metatrail.algorithms.engine.recorders import Flat, Recorder
+from metatrail.algorithms.core import generators_restored
+from metatrail.algorithms.engine.replay.recorders import Flat, Recorder
 from metatrail.algorithms.options import marked
 
 KEPT = 24  # an OSML task cycles through about 8 steps; each growth of its graph retires one
@@ -56,7 +57,8 @@ class Replayer:
         inputs = [numbers.to(tensors[0].device, non_blocking=True), *tensors]
         if kind.calls == self.patience:
             try:
-                kind.replay = self.record(kind.flat, [each.detach().clone() for each in inputs])
+                with generators_restored():  # or a rehearsal would change this step's dropout
+                    kind.replay = self.record(kind.flat, [x.detach().clone() for x in inputs])
             except (RuntimeError, TypeError, AttributeError) as error:
                 warnings.warn(f"A step runs slowly, without a recording: {error}", stacklevel=2)
         kind.calls += 1

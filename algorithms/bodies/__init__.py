@@ -1,0 +1,1 @@
+"""The layers of a network before its head. Each kind of body is one file."""

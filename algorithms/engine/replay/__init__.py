@@ -1,0 +1,1 @@
+"""Steps that are recorded once, and then run without autograd."""
