@@ -9,7 +9,7 @@ from metatrail.orchestrator.report.page import report_files
 from metatrail.orchestrator.report.summary import write_summary
 from metatrail.orchestrator.storage.model_folder import is_export_of, read_card
 from metatrail.orchestrator.storage.schema import Sweep, Trial
-from metatrail.orchestrator.storage.store import Store
+from metatrail.orchestrator.storage.store import OUTPUT, Store
 
 FOLDER = "earlier"
 
@@ -51,7 +51,9 @@ class Handover:
         if not (self.old and self.results):
             return
         store, copy = self.store, Store(self.store.folder / self.archive)
-        trials = [f"trials/{trial_id}/trial.json" for trial_id in self.old.trial_ids]
+        trials = [
+            f"trials/{i}/{file}" for i in self.old.trial_ids for file in ("trial.json", OUTPUT)
+        ]
         for name in (*trials, *report_files(store)):
             if (store.folder / name).is_file():
                 copy.write(name, (store.folder / name).read_bytes())

@@ -71,6 +71,8 @@ def run_sweep(config: Config, console: Console) -> bool:
             write_report(store)
     print_results(store, console)
     say(tracker.problem)
+    if spoken := [path for path in map(store.output_file, plan.queue.entries) if path.is_file()]:
+        say(f"Output of {len(spoken)} trials, such as: {spoken[-1]}")
     if left_out := len(set(store.trial_ids()) - set(plan.queue.entries)):
         say(f"{left_out} stored trials ran with other settings or data, and are left out.")
     say(

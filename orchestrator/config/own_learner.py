@@ -24,7 +24,7 @@ def describe_file(entry: str, attributes: Iterable[str]) -> Nested:
         raise Refusal(f"Rename {path}: a learner's file needs a plain name that is not taken.")
     try:
         source = path.read_text("utf-8-sig")
-        module = run_source(source, path.name)
+        module = run_source(source, str(path.resolve()))  # where a debugger looks for it
     except Exception as error:
         raise Refusal(f"Cannot load {path}: {type(error).__name__}: {error}") from None
     found = [

@@ -16,10 +16,16 @@ from metatrail.orchestrator.storage.schema import TrialSpec
 
 REDRAW_SECONDS, LINE_SECONDS = 0.5, 30.0
 PATIENCE_SECONDS = 10.0  # a worker that is starting up is not worth a word
+MOST_WARNINGS = 20  # one that quotes a number may be new at every step
 
 
 def score_text(spec: TrialSpec, score: float) -> str:
     return f"MSE {-score:.3g}" if spec.data.regression else f"{score:.1f}%"
+
+
+def name_of(spec: TrialSpec) -> str:
+    what = f"seed {spec.seed}" if spec.phase == "final" else f"{spec.phase} {spec.id[:6]}"
+    return f"{spec.experiment} {spec.learner.name} {what}"
 
 
 def duration(seconds: float) -> str:
@@ -56,9 +62,10 @@ class ProgressDisplay:
         self.live = Live(console=console, auto_refresh=False, transient=True)
         self.shown_at = time.monotonic()
         self.most_at_once, self.was_waiting = 1, False
+        self.warnings: set[str] = set()
 
     def __enter__(self) -> "ProgressDisplay":
-        self.plan.queue.on_ended = self.ended
+        self.plan.queue.on_ended, self.plan.queue.on_warning = self.ended, self.warn
         if self.console.is_terminal:
             self.live.start()
         return self
@@ -78,11 +85,18 @@ class ProgressDisplay:
             f"{entry.trial.status} at {entry.progress.step}/{spec.steps}, "
             f"{split} {score_text(spec, curve[-1].score)}"
         )
-        what = f"seed {spec.seed}" if spec.phase == "final" else f"{spec.phase} {spec.id[:6]}"
-        self.say(f"{spec.experiment} {spec.learner.name} {what}: {outcome}")
+        self.say(f"{name_of(spec)}: {outcome}")
 
-    def say(self, line: str) -> None:
-        self.console.print(Text(line), soft_wrap=True)
+    def warn(self, entry: QueuedTrial, warning: str) -> None:
+        if warning in self.warnings or len(self.warnings) == MOST_WARNINGS:
+            return
+        self.warnings.add(warning)
+        self.say(f"Warning from {name_of(entry.spec)}: {warning}", "yellow")
+        if len(self.warnings) == MOST_WARNINGS:
+            self.say("Further warnings are only kept with each trial's output.", "yellow")
+
+    def say(self, line: str, style: str = "") -> None:
+        self.console.print(Text(line, style), soft_wrap=True)
 
     def tick(self, active: int, wait_left: float) -> None:
         self.most_at_once = max(self.most_at_once, active)

@@ -125,6 +125,9 @@ class StudyPlan:
         learner = self.spec.learner.model_copy(update={"options": options})
         return changed(self.spec, learner=learner, **changes)
 
+    def enrol(self, spec: TrialSpec, rungs: tuple[int, ...], priority: int) -> None:
+        self.queue.enrol(spec, self.experiment.name, self.learner.source, rungs, priority)
+
     def enter(self, candidates: list[Options]) -> None:
         rungs = tuple(self.halving.rungs[:-1])
         length = round(self.experiment.search.cooldown * self.spec.steps)
@@ -132,7 +135,7 @@ class StudyPlan:
         for options in candidates:
             spec = self.with_options(options, cooldowns=cooldowns)
             if spec.id not in self.queue.entries:
-                self.queue.enrol(spec, self.learner.source, rungs, priority=len(self.study.search))
+                self.enrol(spec, rungs, priority=len(self.study.search))
                 self.study.search.append(spec.id)
                 self.halving.enter(spec.id)
                 self.queue.allow(spec.id, self.halving.rungs[0])
@@ -167,7 +170,7 @@ class StudyPlan:
     def start_finals(self, options: Options) -> None:
         for seed in range(1, self.experiment.seeds + 1):
             spec = self.with_options(options, phase="final", seed=seed)
-            self.queue.enrol(spec, self.learner.source, (), len(self.study.search) + seed)
+            self.enrol(spec, (), priority=len(self.study.search) + seed)
             if seed == 1:  # the run that is exported
                 self.queue.need_weights(spec.id)
             self.queue.allow(spec.id, spec.steps)
@@ -220,7 +223,7 @@ class Plan:
 
     def enrol_stage(self, experiment: ExperimentConfig, survey: Survey) -> QueuedTrial:
         spec = changed(first_spec(experiment, experiment.learners[0], survey), phase="stage")
-        stage = self.queue.enrol(spec, None, (), priority=-1)
+        stage = self.queue.enrol(spec, experiment.name, None, (), priority=-1)
         self.queue.need_weights(spec.id)
         self.queue.allow(spec.id, spec.steps)
         return stage
@@ -240,6 +243,7 @@ class Plan:
 
     def record(self, trial_id: str, update: Update) -> bool:
         """Take in a worker's update, and say whether its trial goes on."""
+        self.queue.keep_output(trial_id, update)
         if not update.error:
             self.queue.record(trial_id, update)
         if update.progress:

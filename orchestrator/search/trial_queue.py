@@ -21,6 +21,7 @@ class QueuedTrial:
     """A trial that this sweep wants."""
 
     spec: TrialSpec
+    data: str  # the name of its survey
     source: str | None
     code: str
     rungs: tuple[int, ...]
@@ -51,18 +52,19 @@ class TrialQueue:
         self.on_starting: Callable[[], None] = lambda: None
         self.on_saved: Callable[[str], None] = lambda trial_id: None
         self.on_ended: Callable[[QueuedTrial], None] = lambda entry: None
+        self.on_warning: Callable[[QueuedTrial, str], None] = lambda entry, warning: None
         self._heap: list[tuple[int, int, str]] = []
         self._order = itertools.count()
         self._failures: Counter[str] = Counter()
 
     def enrol(
-        self, spec: TrialSpec, source: str | None, rungs: tuple[int, ...], priority: int
+        self, spec: TrialSpec, data: str, source: str | None, rungs: tuple[int, ...], priority: int
     ) -> QueuedTrial:
         if spec.id not in self.entries:
             code = trial_code(spec.learner.target, source)
             trial = None if spec.id in self._redone else self.store.trial(spec.id)
-            entry = self.entries[spec.id] = QueuedTrial(spec, source, code, rungs, priority, trial)
-            entry.step = entry.progress.step
+            entry = QueuedTrial(spec, data, source, code, rungs, priority, trial)
+            entry.step, self.entries[spec.id] = entry.progress.step, entry
         return self.entries[spec.id]
 
     def need_weights(self, trial_id: str) -> None:
@@ -126,7 +128,15 @@ class TrialQueue:
             code=entry.code,
             rungs=entry.rungs,
             checkpoint_seconds=self.settings.checkpoint_seconds,
+            data=entry.data,
         )
+
+    def keep_output(self, trial_id: str, update: Update) -> None:
+        failure = update.error.partition("\n\n")[2]
+        if update.output or failure:
+            self.store.add_output(trial_id, update.output + failure)
+        for warning in update.warnings:
+            self.on_warning(self.entries[trial_id], warning)
 
     def record(self, trial_id: str, update: Update) -> None:
         entry = self.entries[trial_id]

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import site
 import sys
 from functools import cache
 from importlib.machinery import PathFinder
@@ -40,8 +39,8 @@ def helper_source(module: str) -> Source | None:
         places = spec and spec.submodule_search_locations
         spec = PathFinder.find_spec(name, list(places)) if places else None
     path = Path(spec.origin or "" if spec else "")
-    libraries = [*site.getsitepackages(), site.getusersitepackages()]
-    if path.suffix != ".py" or any(map(path.is_relative_to, libraries)):
+    # By the folder's name, since a .pth file or PYTHONPATH may bring in another environment's.
+    if path.suffix != ".py" or {"site-packages", "dist-packages"} & {*path.parts}:
         return None
     return path.read_text("utf-8-sig"), module if path.stem == "__init__" else module.rpartition(
         "."

@@ -3,6 +3,7 @@
     sweep.json                     format version, experiments, and the trials of each study
     trials/ID/trial.json           spec, status, curve and results
     trials/ID/HASH.safetensors     at most two checkpoints
+    trials/ID/output.txt           what the trial printed and warned of, if anything
     replaced/                      trials set aside to be redone
 
 Every file is written under another name and renamed, and a checkpoint before the record that
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from metatrail.orchestrator.storage.s3 import S3Folder
 
 KEPT_CHECKPOINTS = 2  # the second serves if the newest turns out to be damaged
+OUTPUT = "output.txt"
+OUTPUT_START, OUTPUT_END = 100_000, 900_000  # the bytes that are kept of a longer output
 
 
 def now_ms() -> int:
@@ -211,6 +214,17 @@ class Store:
         if self.bucket and before:
             for file in {stored.file for stored in before.checkpoints} - named:
                 self.bucket.delete(f"{folder}/{file}")
+
+    def output_file(self, trial_id: str) -> Path:
+        return self.folder / "trials" / trial_id / OUTPUT
+
+    def add_output(self, trial_id: str, text: str) -> None:
+        path = self.output_file(trial_id)
+        content = (path.read_bytes() if path.is_file() else b"") + text.encode(errors="replace")
+        if len(content) > OUTPUT_START + OUTPUT_END:
+            kept = content[:OUTPUT_START], content[-OUTPUT_END:]
+            content = b"\n[...]\n".join(part.decode(errors="ignore").encode() for part in kept)
+        self.write(f"trials/{trial_id}/{OUTPUT}", content)
 
     def checkpoint(self, trial: Trial) -> bytes | None:
         """The newest checkpoint that is whole."""

@@ -13,7 +13,7 @@ from metatrail.orchestrator.report.page import report_files
 from metatrail.orchestrator.report.tables import cause
 from metatrail.orchestrator.storage import model_folder
 from metatrail.orchestrator.storage.schema import Experiment, Point, Study, Sweep, Trial
-from metatrail.orchestrator.storage.store import Store, now_ms
+from metatrail.orchestrator.storage.store import OUTPUT, Store, now_ms
 
 RunStatus = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
@@ -75,7 +75,7 @@ def roles(sweep: Sweep) -> dict[str, Role]:
     return found
 
 
-def trial_run(trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
+def trial_run(store: Store, trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
     """`live` says that a driver may still advance the trial."""
     spec, progress = trial.spec, trial.progress
     data = spec.data.spec.model_dump(exclude_none=True)
@@ -122,6 +122,8 @@ def trial_run(trial: Trial, role: Role, live: bool, model: Path | None) -> Run:
         }
     status = ENDED.get(trial.status, "RUNNING" if live else "KILLED")
     files = graph_files(trial) if status != "RUNNING" else []
+    if (output := store.output_file(trial.id)).is_file():
+        files.append(copies("output", output.parent, [OUTPUT]))
     if model:
         files.append(copies("model", model, model_folder.FILES, into="model/"))
     return Run(

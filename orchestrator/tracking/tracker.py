@@ -152,7 +152,8 @@ class Tracker:
             self._unreadable.pop(trial_id, None)
             if trial:
                 role = self._roles[trial_id]
-                sync.put(runs.trial_run(trial, role, live, models.get(trial_id)), role.parent)
+                run = runs.trial_run(self.store, trial, role, live, models.get(trial_id))
+                sync.put(run, role.parent)
             self._progressed_at = time.monotonic()
         if not live:
             sync.kill_running()

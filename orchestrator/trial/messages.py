@@ -14,6 +14,7 @@ class Job:
     code: str = ""  # the hash that the worker's code must have too
     rungs: tuple[int, ...] = ()  # steps after which the driver may stop the trial
     checkpoint_seconds: float = 30.0
+    data: str = ""  # the name of its survey: the experiment's, with any cell of a grid
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,5 @@ class Update:
     error: str = ""
     node: str = ""
     device: str = ""
+    output: str = ""  # what the trial has printed and warned of since its last update
+    warnings: tuple[str, ...] = ()  # those in it that the driver shows

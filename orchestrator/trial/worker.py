@@ -1,5 +1,6 @@
-"""Runs inside a Ray worker: one job's trial loop, with failures turned into updates."""
+"""Runs inside a worker: one job's trial loop, with its output and failures turned into updates."""
 
+import linecache
 import socket
 import traceback
 from collections.abc import Iterator
@@ -12,12 +13,26 @@ from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.storage.code_hash import code_hash
 from metatrail.orchestrator.trial.loop import run_trial
 from metatrail.orchestrator.trial.messages import Job, Update
+from metatrail.orchestrator.trial.output import TrialOutput
 
 
 def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
+    updates, output = _updates(job, data, use_gpu), TrialOutput()
+    while True:
+        with output.captured():  # not across a yield, after which the caller may never return
+            update = next(updates, None)
+        if update is None:
+            return
+        text, warnings = output.take()
+        yield replace(update, output=text, warnings=warnings)
+
+
+def _updates(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     torch.set_num_threads(1)  # more would change results, except as a recorded step uses them
     keep_freed_memory()
     choose_matrix_products(large=len(job.spec.data.input_shape) == 3)
+    _let_tracebacks_quote(job.spec.learner.target.rpartition(":")[0], job.source)
+    _let_tracebacks_quote(job.spec.network.body, job.spec.network.source)
     node = socket.gethostname()
     try:
         if not job.code.startswith(found := code_hash(job.spec.learner.target, job.source)):
@@ -28,3 +43,9 @@ def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}", node=node)
+
+
+def _let_tracebacks_quote(file: str, source: str | None) -> None:
+    """A user's file reaches the worker as text alone."""
+    if source:
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
