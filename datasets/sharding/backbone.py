@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +18,12 @@ from PIL import Image
 from metatrail.datasets.cache import locked, replacing
 from metatrail.datasets.files.archives import short_hash, stamp
 from metatrail.datasets.files.images import Preprocessing
+from metatrail.datasets.sharding import preprocessor
 from metatrail.datasets.source_hash import source_hash
 from metatrail.datasets.specs import DataError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SETTINGS = ("config.json", "preprocessor_config.json")
 
@@ -35,19 +41,22 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         return where | dict(json.loads(memo.read_text()))
     try:
-        model = _input_settings(json.loads((folder / "preprocessor_config.json").read_text()))
+        model = preprocessor.settings(name, folder) | {"views": 1}
         if size:
             model["resize"] = model["crop"] = [size, size]
         model["weights"] = _digest(folder)
-        blank = np.zeros((1, *model["crop"], 3), np.uint8)
-        model["features"] = features(blank, {"backbone": where | model}).shape[1]
+        noise = np.random.default_rng(0).integers(256, size=(*model["crop"], 3), dtype=np.uint8)
+        once, again = features(np.stack([noise, noise]), {"backbone": where | model})
+        if not np.allclose(once, again, atol=1e-3):
+            raise ValueError("it gives one image different features each time")
+        model["features"] = len(once)
     except DataError:
         raise
     except Exception as error:  # transformers raises errors of every type on a model it lacks
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         raise DataError(
             f"Cannot use {name} as a backbone ({cause}).\nChoose a vision model that "
-            "transformers runs without custom code, such as microsoft/resnet-18."
+            "transformers runs without custom code, such as facebook/dinov2-small."
         ) from error
     with locked(memo), replacing(memo) as draft:
         draft.write_text(json.dumps(model))
@@ -61,75 +70,57 @@ def on_this_machine(model: dict[str, Any]) -> dict[str, Any]:
 
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """Resize and crop as the model's own preprocessor does."""
-    model = preprocessing["backbone"]
-    if len(model["resize"]) == 1:  # the shorter side
-        width, height = (model["resize"][0] * side // min(image.size) for side in image.size)
-    else:
-        height, width = model["resize"]
-    rows, columns = model["crop"]
-    # Only the part that is kept is resized, so that a thin strip cannot grow huge.
-    left, top = max(0, (width - columns) // 2), max(0, (height - rows) // 2)
-    right, bottom = min(width, left + columns), min(height, top + rows)
-    box = (
-        left * image.width / width,
-        top * image.height / height,
-        right * image.width / width,
-        bottom * image.height / height,
-    )
-    return image.convert("RGB").resize((columns, rows), model["resample"], box)
+    return preprocessor.framed(image, preprocessing["backbone"])
 
 
-def features(pixels: NDArray[np.uint8], preprocessing: Preprocessing) -> NDArray[np.float32]:
-    """The mean of two views, the frame and its mirrored middle, at a mean square of 1.
+def features(
+    pixels: NDArray[np.uint8], preprocessing: Preprocessing, device: str = "cpu"
+) -> NDArray[np.float32]:
+    """Of `[n, height, width, 3]`. Each row has a mean square of 1."""
+    import torch
 
-    The second view gained 1.7 points of 1-shot accuracy on butterflies; more views gained nothing.
-    """
+    embed = embedder(preprocessing["backbone"], device)
+    with torch.inference_mode():
+        return np.asarray(embed(torch.from_numpy(pixels).to(device)).cpu().numpy(), np.float32)
+
+
+def embedder(model: dict[str, Any], device: str = "cpu") -> "Callable[[Tensor], Tensor]":
+    """`features` for tensors on the device."""
     import torch
     from torch.nn.functional import interpolate, normalize
 
-    model = preprocessing["backbone"]
-    network, pooled = _network(model["name"], model["revision"], model["weights"])
-    scaled = torch.from_numpy(pixels) * model["scale"]
-    standard = (scaled - torch.tensor(model["mean"])) / torch.tensor(model["std"])
-    frames = standard.permute(0, 3, 1, 2).float()
-    height, width = frames.shape[2:]
-    middles = frames[..., height // 8 : height - height // 8, width // 8 : width - width // 8]
-    resizing = {"interpolate_pos_encoding": True}  # lets a ViT take another size than its own
-    options = resizing if resizing.keys() <= signature(network.forward).parameters.keys() else {}
-    views = []
-    for view in (frames, interpolate(middles.flip(3), (height, width), mode="bilinear")):
-        with torch.inference_mode():
-            output = network(pixel_values=view, **options)
+    network, pooled = _network(model["name"], model["revision"], model["weights"], device)
+    mean, std = (torch.tensor(model[name], device=device) for name in ("mean", "std"))
+    accepted = signature(network.forward).parameters
+    options: dict[str, Any] = {}
+    if "interpolate_pos_encoding" in accepted:  # lets a ViT take another size than its own
+        options["interpolate_pos_encoding"] = True
+
+    def direction(frames: "Tensor") -> "Tensor":
+        if "noise" in accepted:  # by which a masked autoencoder would shuffle its patches
+            patches = frames.shape[2:].numel() // network.config.patch_size**2
+            options["noise"] = torch.arange(patches, device=device).expand(len(frames), -1)
+        output = network(pixel_values=frames, **options)
         summary = getattr(output, "pooler_output", None) if pooled else None
-        vectors = output.last_hidden_state[:, 0] if summary is None else summary
-        views.append(normalize(vectors.flatten(1)))
-    unit = normalize(views[0] + views[1])
-    return np.asarray(unit.numpy() * unit.shape[1] ** 0.5, np.float32)
+        if summary is None:
+            last = output.last_hidden_state
+            summary = last.mean((2, 3)) if last.dim() == 4 else last[:, 0]
+        return normalize(summary.flatten(1))
 
+    def embed(pixels: "Tensor") -> "Tensor":
+        colours = pixels.flip(3) if model.get("bgr") else pixels
+        frames = ((colours.float() * model["scale"] - mean) / std).permute(0, 3, 1, 2)
+        unit = direction(frames)
+        if "views" not in model:  # a model of format 1 also sees the mirrored middle
+            rows, columns = frames.shape[2:]
+            middle = frames[
+                ..., rows // 8 : rows - rows // 8, columns // 8 : columns - columns // 8
+            ]
+            second = interpolate(middle.flip(3), (rows, columns), mode="bilinear")
+            unit = normalize(unit + direction(second))
+        return unit * math.sqrt(unit.shape[1])
 
-def _input_settings(config: dict[str, Any]) -> dict[str, Any]:
-    def sides(size: int | dict[str, int]) -> list[int]:
-        if isinstance(size, int):
-            return [size]
-        return [size["height"], size["width"]] if "height" in size else [size["shortest_edge"]]
-
-    resize = sides(config["size"])
-    crop = (resize * 2)[:2]
-    if config.get("do_center_crop") and config.get("crop_size"):
-        crop = (sides(config["crop_size"]) * 2)[:2]
-    elif config.get("crop_pct") and crop[0] < 384:  # the rule of ResNet's and ConvNeXt's processor
-        resize = [int(crop[0] / config["crop_pct"])]
-    else:
-        resize = crop
-    normalise = config.get("do_normalize", True)
-    return {
-        "resize": resize,
-        "crop": crop,
-        "resample": config.get("resample", int(Image.Resampling.BILINEAR)),
-        "scale": config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0,
-        "mean": config["image_mean"] if normalise else 0.0,
-        "std": config["image_std"] if normalise else 1.0,
-    }
+    return embed
 
 
 def _folder(name: str, revision: str | None = None) -> Path:
@@ -157,6 +148,11 @@ def _folder(name: str, revision: str | None = None) -> Path:
                 f"The backbone {name} is no folder, and Hugging Face did not give it ({cause}).\n"
                 "Check its name and the network, or download it and give its folder."
             )
+    if (config := folder / "config.json").is_file() and b'"pretrained_cfg"' in config.read_bytes():
+        raise DataError(
+            f"The backbone {name} is a timm model, which needs torchvision.\nChoose the same "
+            "network in transformers' format, such as microsoft/resnet-18 or facebook/dinov2-small."
+        )
     if not _is_whole(folder):
         raise DataError(
             f"The backbone {name} needs {', '.join(SETTINGS)} and weights as safetensors. "
@@ -182,7 +178,7 @@ def _digest(folder: Path) -> str:
 
 
 @lru_cache(maxsize=1)
-def _network(name: str, revision: str | None, weights: str) -> tuple[Any, bool]:
+def _network(name: str, revision: str | None, weights: str, device: str) -> tuple[Any, bool]:
     """The model, and whether its pooling layer has trained weights."""
     folder = _folder(name, revision)
     if _digest(folder) != weights:
@@ -203,4 +199,7 @@ def _network(name: str, revision: str | None, weights: str) -> tuple[Any, bool]:
     random = [key for key in report["missing_keys"] if "num_batches_tracked" not in key]
     if needed := sorted(key for key in random if "pooler" not in key):
         raise DataError(f"The backbone {name} lacks weights such as {needed[0]}. Get it again.")
-    return getattr(network, "vision_model", network).eval(), not random
+    if hasattr(network.config, "mask_ratio"):  # a masked autoencoder hides patches at random
+        network.config.mask_ratio = 0.0
+    vision = getattr(network, "vision_model", network)
+    return vision.eval().requires_grad_(False).to(device), not random

@@ -19,20 +19,40 @@ COUNTS = {"a": 4, "b": 4}
 def save_model(folder, family="resnet", seed=0):
     """A tiny random classifier, and its own preprocessor."""
     torch.manual_seed(seed)
+    square, auto = {"height": 32, "width": 32}, transformers.AutoModelForImageClassification
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"image_size": 32, "patch_size": 8, "intermediate_size": 16}
     if family == "resnet":
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1])
         processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    elif family == "mobilevit":  # which takes blue first, and does not normalise
+        widths = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 6 + [16]}
+        config = transformers.MobileViTConfig(image_size=64, initializer_range=0.3, **widths)
+        crop = {"height": 64, "width": 64}
+        processor = transformers.MobileViTImageProcessorPil(
+            size={"shortest_edge": 72}, crop_size=crop
+        )
+    elif family == "mae":
+        config, auto = transformers.ViTMAEConfig(**sizes), transformers.AutoModel
+        processor = transformers.ViTImageProcessorPil(size=square)
     else:
-        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.ViTConfig(image_size=32, patch_size=8, intermediate_size=16, **sizes)
-        processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
-    model = transformers.AutoModelForImageClassification.from_config(config).eval()
+        config = transformers.ViTConfig(**sizes)
+        processor = transformers.ViTImageProcessorPil(size=square)
+    model = auto.from_config(config).eval()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    model.config.mask_ratio = 0.0
     return model.base_model, processor
 
 
-@pytest.mark.parametrize("family", ["resnet", "vit"])
+def own_features(model, frames):
+    with torch.no_grad():
+        output = model(pixel_values=frames)
+    pooled = getattr(output, "pooler_output", None)
+    return torch.nn.functional.normalize(output[0][:, 0] if pooled is None else pooled.flatten(1))
+
+
+@pytest.mark.parametrize("family", ["resnet", "vit", "mobilevit", "mae"])
 def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, root, cache):
     model, processor = save_model(tmp_path / "tiny", family)
     write_classes(root, COUNTS, lambda name: noise(name, (60, 45)))
@@ -40,17 +60,41 @@ def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, r
     assert surveyed.input_shape == (16,) and "pretrained tiny" in surveyed.notes[0]
     paths = [job.picture.path for job in surveyed.shard.jobs]
     frames = processor([Image.open(path) for path in paths], return_tensors="pt").pixel_values
-    middles = torch.nn.Upsample(32, mode="bilinear")(frames[..., 4:28, 4:28]).flip(-1)
-    with torch.no_grad():
-        output = model(pixel_values=torch.cat([frames, middles]))
-    vectors = output.pooler_output.flatten(1) if family == "resnet" else output[0][:, 0]
-    both = torch.nn.functional.normalize(vectors).unflatten(0, (2, -1)).mean(0)
-    expected = 4 * torch.nn.functional.normalize(both).numpy()
     features = load_without_ray(surveyed, cache).inputs
     assert features.dtype == np.float32
-    np.testing.assert_allclose(features, expected, atol=2e-3)
+    np.testing.assert_allclose(features, 4 * own_features(model, frames), atol=2e-3)
     exported = json.loads(json.dumps(surveyed.preprocessing))
     np.testing.assert_allclose(read_inputs(paths[:1], exported), features[:1], atol=1e-5)
+
+
+def test_a_model_of_format_1_keeps_its_two_views(tmp_path, cache):
+    model, processor = save_model(tmp_path / "tiny", "vit")
+    described = backbone.describe(str(tmp_path / "tiny"), cache)
+    stored = {key: value for key, value in described.items() if key not in ("views", "bgr")}
+    path = write(tmp_path / "photo.png", noise("photo", (60, 45)))
+    frames = processor(Image.open(path), return_tensors="pt").pixel_values
+    middles = torch.nn.Upsample(32, mode="bilinear")(frames[..., 4:28, 4:28]).flip(-1)
+    both = own_features(model, frames) + own_features(model, middles)
+    expected = 4 * torch.nn.functional.normalize(both)
+    np.testing.assert_allclose(read_inputs([path], {"backbone": stored}), expected, atol=2e-3)
+
+
+def test_the_network_and_its_inputs_go_to_the_device(tmp_path, cache):
+    save_model(tmp_path / "tiny")
+    embed = backbone.embedder(backbone.describe(str(tmp_path / "tiny"), cache), "meta")
+    found = embed(torch.zeros(3, 32, 32, 3, dtype=torch.uint8, device="meta"))
+    assert (found.device.type, found.shape) == ("meta", (3, 16))
+
+
+def test_timm_and_a_preprocessor_that_does_more_are_refused(tmp_path, cache):
+    save_model(tmp_path / "tiny", "vit")
+    square = {"height": 32, "width": 32}
+    transformers.DonutImageProcessorPil(size=square).save_pretrained(tmp_path / "tiny")  # it pads
+    with pytest.raises(DataError, match="does more than resize"):
+        backbone.describe(str(tmp_path / "tiny"), cache)
+    write(tmp_path / "timm/config.json", json.dumps({"pretrained_cfg": {}}))
+    with pytest.raises(DataError, match="timm model"):
+        backbone.describe(str(tmp_path / "timm"), cache)
 
 
 @pytest.mark.parametrize("family", ["resnet", "vit"])
