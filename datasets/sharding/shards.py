@@ -7,21 +7,26 @@ A user's own images have a second file, of thumbnails, by which near-copies are 
 
 import math
 import os
+import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metatrail.datasets.cache import locked, replacing, require_room
+from metatrail.datasets.files.archives import stamp
 from metatrail.datasets.files.images import Preprocessing, unreadable
 from metatrail.datasets.files.similarity import THUMBNAIL, Thumbnails
 from metatrail.datasets.sharding.decoding import BATCH, Decoded, DecodeJob, decode
 from metatrail.datasets.source_hash import source_hash
+from metatrail.datasets.specs import DataError
 
 MARK_BYTES = 8
 CRC_BYTES = 4
@@ -36,6 +41,7 @@ class Shard:
     preprocessing: Preprocessing
     shape: tuple[int, ...]  # the rows first
     dtype: str
+    stamps: int  # of the image files, when they were surveyed
 
     @property
     def row_bytes(self) -> int:
