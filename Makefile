@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := algorithms configs datasets orchestrator
 
-.PHONY: install demo test test-cluster bench lint typecheck
+.PHONY: install demo test test-cluster test-gpu bench lint typecheck
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ test: install
 test-cluster: install
 	$(BIN)/pytest -m cluster
 
+# Runs on the Python that has your PyTorch, with nothing installed.
+test-gpu: .typing
+	PYTHONPATH=.typing:.:$$PYTHONPATH $(PYTHON) tests/gpu/run.py
+
 bench: install
 	$(BIN)/python -m benchmarks
 
@@ -31,7 +35,7 @@ lint: typecheck
 typecheck: install .typing
 	$(BIN)/mypy
 
-# Static tools cannot follow the package mapping in pyproject.toml, so they read these links.
+# Static tools and a bare Python cannot follow the package mapping in pyproject.toml, so they read these links.
 .typing:
 	mkdir -p $@/metatrail
 	for folder in $(SOURCES); do ln -s ../../$$folder $@/metatrail/$$folder; done

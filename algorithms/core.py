@@ -107,10 +107,30 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class HostPool:
+    """Stored rows that are too many to copy. Those that a step needs are gathered on the host."""
+
+    rows: Any  # indexed like a NumPy array
+    device: torch.device
+
+    def __getitem__(self, rows: int | NDArray[np.int64]) -> Tensor:
+        stored = torch.from_numpy(self.rows[np.asarray(rows)])
+        if self.device.type == "cuda":
+            stored = stored.pin_memory()  # so that the host gathers on while the card is at work
+        return stored.to(self.device, non_blocking=True)
+
+
+def gathered(pool: Tensor | HostPool, rows: NDArray[np.int64]) -> Tensor:
+    if isinstance(pool, HostPool):
+        return to_inputs(pool[rows])
+    return to_inputs(pool.index_select(0, to_device(rows, pool.device)))
+
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """The training images of one classification task, as references into a shared pool."""
 
-    pool: Tensor  # [images, ...]: never written to
+    pool: Tensor | HostPool  # [images, ...]: never written to
     rows: NDArray[np.int64]
     labels: NDArray[np.int64]  # 0 to ways - 1, one for each row
     ways: int
@@ -140,7 +160,7 @@ class Task:
     def take(self, positions: NDArray[np.intp], outputs: int | None = None) -> Batch:
         """A batch of this one task. `outputs` pads the labels, for tasks batched together."""
         device = self.pool.device
-        inputs = to_inputs(self.pool.index_select(0, to_device(self.rows[positions], device)))
+        inputs = gathered(self.pool, self.rows[positions])
         labels = to_device(self.labels[positions], device)
         targets = labels[:, None] == torch.arange(outputs or self.ways, device=device)
         return Batch(inputs[None], targets[None].to(inputs.dtype))

@@ -98,38 +98,25 @@ def _grads_on(
         total = {name: torch.zeros_like(value) for name, value in at.items()}
         for n in range(count):  # with a stride, so that each part has the same mix of classes
             part = Batch(batch.inputs[:, n::count], batch.targets[:, n::count])
-            grads = differentiate(network.loss(at | held, part), at, create_graph=second_order)
+            grads = differentiate(network.loss_on(part)(at | held), at, create_graph=second_order)
             total = stepped(total, grads, -part.inputs.shape[1] / batch.inputs.shape[1])
         return total
 
     return in_parts
 
 
+@torch.enable_grad()
 def gradient(
     objective: Objective, weights: Weights, *inputs: Any
 ) -> tuple[Tensor, Weights, Weights]:
     """The objective's mean over tasks, its gradient, and the per-task results that it kept.
 
-    Tasks are taken a few at a time, and fewer again if the device runs out of memory.
+    Tasks are taken a few at a time.
     """
     leaves = tree_leaves(inputs, is_leaf=lambda node: isinstance(node, Batch))
     batches = [leaf.inputs for leaf in leaves if isinstance(leaf, Batch)]
     tasks = len((batches or [leaf for leaf in leaves if isinstance(leaf, Tensor)])[0])
     size = piece_size(tasks, *batches, weights=per_task(weights, 2))
-    counted = meter.gradients
-    while True:
-        try:
-            return _gradient_in_pieces(objective, weights, pieces(inputs, tasks, size), tasks, size)
-        except torch.OutOfMemoryError:
-            if size == 1:
-                raise
-            size, meter.gradients = -(-size // 2), counted
-
-
-@torch.enable_grad()
-def _gradient_in_pieces(
-    objective: Objective, weights: Weights, parts: list[tuple[Any, ...]], tasks: int, size: int
-) -> tuple[Tensor, Weights, Weights]:
     shared = {name: laid_out(value.detach()) for name, value in weights.items()}
 
     def of_piece(inputs: tuple[Any, ...], count: int) -> tuple[Weights, tuple[Tensor, Weights]]:
@@ -144,8 +131,8 @@ def _gradient_in_pieces(
 
     total: Weights = {}
     results = []
-    for place, inputs in enumerate(parts):
-        grads, result = of_piece(inputs, min(size, tasks - place * size))
+    for place, piece in enumerate(pieces(inputs, tasks, size)):
+        grads, result = of_piece(piece, min(size, tasks - place * size))
         for name, grad in grads.items():
             total[name] = total[name] + _over_tasks(grad) if place else _over_tasks(grad)
         results.append(result)
@@ -200,7 +187,7 @@ def counted_step(
         meter.gradients = before
 
 
-REPLAYERS: dict[str, Callable[..., tuple[Step, int]]] = {
+REPLAYERS = {
     "cuda": Replayer(counted_step, CudaRecorder(), patience=1),
     "cpu": Replayer(counted_step, record_on_cpu, patience=100),  # recording takes seconds
 }

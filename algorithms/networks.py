@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from metatrail.algorithms.augmentation import Augmentation
 from metatrail.algorithms.bodies.adapter import Adapter
@@ -21,7 +22,7 @@ from metatrail.algorithms.bodies.module import Builder, Module
 from metatrail.algorithms.bodies.resnet import ResNet12
 from metatrail.algorithms.core import Batch, Key, Predictor, Weights
 from metatrail.algorithms.engine.blocks import linear as linear
-from metatrail.algorithms.engine.chunks import joined, piece_size, pieces
+from metatrail.algorithms.engine.chunks import joined, piece_size, pieces, room
 from metatrail.algorithms.engine.metering import meter
 from metatrail.algorithms.gradients import Objective, Step, descend
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable
@@ -102,7 +103,7 @@ class Network:
     def parts(self, inputs: Tensor) -> int:
         """Into how many parts to cut each task's images. Batch norm then sees one at a time."""
         if self.most_values is None or not self.convolutional:
-            return 1
+            return room.parts(inputs)
         values = inputs.shape[1:-1].numel() * self.width * max(self.blocks, default=1)
         return min(math.ceil(values / self.most_values), inputs.shape[1])
 
@@ -229,6 +230,8 @@ class Network:
     def _forward(self, weights: Weights, inputs: Tensor, given: Weights) -> tuple[Tensor, Weights]:
         """In pieces, unless a backward pass would keep them all alive anyway."""
         prepare = self.layers.prepare
+        if torch.is_grad_enabled() and (count := room.parts(inputs)) > 1:
+            return self._recomputed(weights, inputs, given, count), {}
         if torch.is_grad_enabled():
             return self._through(weights, prepare(inputs, not given), given)
         if not given and (stride := self.parts(inputs)) > 1:
@@ -241,6 +244,17 @@ class Network:
             found = [self._through(own, prepare(x, not given), statistics) for x in parts]
             results.append((torch.cat([features for features, _ in found], 1), found[0][1]))
         return joined(results)
+
+    def _recomputed(self, weights: Weights, inputs: Tensor, given: Weights, count: int) -> Tensor:
+        """Features of `count` parts, whose maps a backward pass makes again, one at a time."""
+
+        def of_part(images: Tensor) -> Tensor:
+            return self._through(weights, self.layers.prepare(images, not given), given)[0]
+
+        features = inputs.new_zeros(*inputs.shape[:2], self.feature_size)
+        for n in range(count):  # with a stride, so that each part has the same mix of classes
+            features[:, n::count] = checkpoint(of_part, inputs[:, n::count], use_reentrant=False)
+        return features
 
     def _through(self, weights: Weights, maps: Any, given: Weights) -> tuple[Tensor, Weights]:
         """The features of prepared inputs, and the statistics that batch norm used."""

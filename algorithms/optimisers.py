@@ -59,12 +59,20 @@ def updated(state: Trainable, grads: Weights, rate: Rates, optimiser: Optimiser)
 def orthogonal(kernel: Tensor) -> Tensor:
     """Muon (Jordan et al., 2024): the kernel with about equal singular values, and a norm of 1."""
     rows = kernel.flatten(1)
-    rows = rows / (rows.norm() + 1e-12)
+    is_tall = len(rows) > rows.shape[1]
+    wide = (rows.T if is_tall else rows) / (rows.norm() + 1e-12)
+    # Each iteration multiplies by a polynomial of the Gram matrix, which is far smaller. So the
+    # factors are gathered, and applied once.
     first, third, fifth = NEWTON_SCHULZ
-    for _ in range(5):
-        gram = rows @ rows.T
-        rows = rows.addmm(gram.addmm(gram, gram, beta=third, alpha=fifth), rows, beta=first)
-    unit: Tensor = rows / (rows.norm() + 1e-12)
+    gram, gathered = wide @ wide.T, None
+    for left in reversed(range(5)):
+        factor = gram.addmm(gram, gram, beta=third, alpha=fifth)
+        factor.diagonal().add_(first)
+        gathered = factor if gathered is None else factor @ gathered
+        gram = factor @ gram @ factor if left else gram
+    assert gathered is not None
+    even = rows @ gathered.T if is_tall else gathered @ rows
+    unit: Tensor = even / (even.norm() + 1e-30)
     return unit.view_as(kernel)
 
 

@@ -1,6 +1,7 @@
 """One meta-step of the real MAML and HML learners, Adam included, on random images."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -81,12 +82,10 @@ def maml(
     else:
         body = plain.of_module(network.body(network.input_shape[-1], network.input_shape[0]))
     method = peers.maml(ALPHA * WAYS, steps, second_order, body)
-    found = contest(learner, method, episodes(network, tasks, shots, queries), small)
     # A module's batch norm cannot be kept from vmap's wrong gradient, and with no inner step
     # higher has nothing to do.
     unfit = ["vmap"] * (second_order and callable(network.body)) + ["higher"] * (not steps)
-    peers_left = {name: run for name, run in found.peers.items() if name.split(",")[0] not in unfit}
-    return Contest(found.ours, peers_left)
+    return contest(learner, method, episodes(network, tasks, shots, queries), small, unfit)
 
 
 def hml(network: Network, tasks: int, small: bool) -> Contest:
@@ -104,7 +103,9 @@ def episodes(network: Network, tasks: int, shots: int, queries: int) -> Episodes
     return Episodes(batch("support", shots), batch("query", queries))
 
 
-def contest(learner: Any, method: peers.Method, drawn: Episodes, small: bool) -> Contest:
+def contest(
+    learner: Any, method: peers.Method, drawn: Episodes, small: bool, unfit: Sequence[str] = ()
+) -> Contest:
     state = learner.init(KEY)
     start = state["weights"]
 
@@ -118,12 +119,18 @@ def contest(learner: Any, method: peers.Method, drawn: Episodes, small: bool) ->
         data = support, drawn.support.targets.argmax(-1), query, drawn.query.targets.argmax(-1)
         return peers.stepper(by, method, start, data, BETA, capturable)
 
-    usual = {"loop": peer(peers.by_loop), "vmap": peer(peers.by_vmap)}
+    def captured(by: Any) -> Run:
+        step = peer(by, capturable=True)
+        replay, mean = CudaRecorder().capture(step)
+        return lambda _kept=step: replay() or mean  # the graph reads the step's tensors
+
+    ways = {"loop": peers.by_loop, "vmap": peers.by_vmap}
     if importlib.util.find_spec("higher"):
-        usual["higher"] = peer(peers.by_higher)
+        ways["higher"] = peers.by_higher
+    ways = {name: by for name, by in ways.items() if name not in unfit}
+    usual = {name: peer(by) for name, by in ways.items()}
     if drawn.support.inputs.is_cpu:
         usual["loop, channels-last"] = peer(peers.by_loop, True)
-    elif not small:  # recording takes steps, so the captured peer is checked as plain vmap
-        replay, mean = CudaRecorder().capture(peer(peers.by_vmap, capturable=True))
-        usual["vmap, CUDA graph"] = lambda: replay() or mean
+    elif not small:  # recording takes steps, so a captured peer is checked in its plain form
+        usual |= {f"{name}, CUDA graph": captured(ways[name]) for name in ways.keys() - {"higher"}}
     return Contest(ours, usual)

@@ -59,7 +59,8 @@ def interleaved(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     """Median times. The runs take turns, so that a change in the machine's load hits all alike."""
     first = {name: [seconds(run)] for name, run in runs.items()}
     ours = first.get("ours")
-    while ours and sum(ours) < WARM_UP_SECONDS and len(ours) < WARM_UP_CALLS:
+    calls = 3 if torch.cuda.is_initialized() else WARM_UP_CALLS
+    while ours and sum(ours) < WARM_UP_SECONDS and len(ours) < calls:
         ours.append(seconds(runs["ours"]))
     times = [[seconds(run) for run in runs.values()] for _ in range(rounds)]
     medians = dict(zip(runs, map(statistics.median, zip(*times, strict=True)), strict=True))

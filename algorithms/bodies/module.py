@@ -126,8 +126,9 @@ class Module(Body):
         maps = self.prepare(torch.zeros(1, 2, *self.input_shape, device=self.device), True)
         shapes = []
         for layer in self.instance.layers:
+            weights = {name: x[None].to(self.device) for name, x in layer.weights().items()}
             with torch.no_grad():
-                maps, _ = layer(maps, {name: x[None] for name, x in layer.weights().items()}, {})
+                maps, _ = layer(maps, weights, {})
             shapes.append(maps.shape)
         return shapes
 

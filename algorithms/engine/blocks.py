@@ -37,7 +37,7 @@ class Patches(NamedTuple):
     whatever the weights: batch norm never has to touch the largest map of the network.
     """
 
-    rows: Tensor  # [tasks, height * width * n, 9 * channels + 1]: less `mean`, and then a one
+    rows: Tensor  # [tasks * bands, positions, 9 * channels + 1]: less `mean`, and then a one
     shape: tuple[int, ...]  # (tasks, height, width, n)
     mean: Tensor | None  # [tasks, 1, 9 * channels]
     covariance: Tensor | None
@@ -46,20 +46,28 @@ class Patches(NamedTuple):
 def first_maps(images: Tensor, own_statistics: bool) -> Tensor | Patches:
     """What the first block takes, from `[tasks, n, height, width, channels]`."""
     tasks, n, height, width, channels = images.shape
-    if channels > FEW_CHANNELS or images.requires_grad or not images.is_cpu:
+    if channels > FEW_CHANNELS or images.requires_grad:
         return images.permute(0, 2, 3, 1, 4)
+    bands = bands_of(images)
     padded = functional.pad(images.permute(0, 4, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
     windows = padded.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 5, 6, 4)
-    columns = images.new_empty(tasks, 9 * channels + 1, height * width * n)
-    columns[:, -1] = 1
-    pixels, shape = columns[:, :-1].view(windows.shape), (tasks, height, width, n)
+    columns = images.new_empty(tasks * bands, 9 * channels + 1, height * width * n // bands)
+    columns[:, -1].fill_(1)
+    pixels = columns[:, :-1].view(tasks, bands, 3, 3, channels, -1, width, n).movedim(1, 4)
+    pixels, shape = pixels.view(windows.shape), (tasks, height, width, n)
     if not own_statistics:
         pixels.copy_(windows)
         return Patches(columns.mT, shape, None, None)
     mean = windows.flatten(5).mean((4, 5))
     torch.sub(windows, mean[..., None, None, None], out=pixels)
-    covariance = _gram(columns)[:, :-1, :-1] / columns.shape[2]
+    gram = _gram(columns) if images.is_cpu else columns.bmm(columns.mT)
+    covariance = gram.unflatten(0, (tasks, bands)).sum(1)[:, :-1, :-1] / (height * width * n)
     return Patches(columns.mT, shape, mean.reshape(tasks, 1, -1), covariance)
+
+
+def bands_of(images: Tensor) -> int:
+    """A GPU gives few of its cores to one product with a small result, so each row is a band."""
+    return 1 if images.is_cpu else images.shape[2]
 
 
 def _gram(rows: Tensor) -> Tensor:
@@ -122,6 +130,8 @@ def _patch_block(
     gain = scale * ((variance if given is None else given.variance) + EPSILON).rsqrt()
     offset = shift if given is None else shift - gain * given.mean
     folded = torch.cat([kernels * gain.unsqueeze(1), offset.unsqueeze(1)], 1)
+    if len(patches.rows) > len(folded):
+        folded = folded[:, None].expand(-1, patches.shape[1], -1, -1).flatten(0, 1)
     maps = product(patches.rows, folded).view(*patches.shape, -1)
     return activated(max_pool(maps, window), slope), statistics
 
@@ -146,17 +156,16 @@ class _Block(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         tiles, kernels = conv.encode_maps(maps), conv.encode_weight(weight)
         convolved = conv.decode(conv.core(tiles, kernels))
-        outputs, ctx.normalised = normalise_and_pool(convolved, scale, shift, window, slope)
+        outputs, at = normalise_and_pool(convolved, scale, shift, window, slope)
         ctx.conv = conv
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(outputs, tiles, kernels, convolved, scale)
+        at.saved(ctx, outputs, tiles, kernels, convolved, scale)
         return outputs, tiles, kernels, convolved
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         conv: Convolution = ctx.conv
-        at: Normalised = ctx.normalised
-        outputs, tiles, kernels, convolved, scale = ctx.saved_tensors
+        at, (outputs, tiles, kernels, convolved, scale) = Normalised.restored(ctx)
         of_outputs, of_tiles, of_kernels, of_convolved = grads
         if of_outputs is None:
             of_outputs = torch.zeros_like(outputs)

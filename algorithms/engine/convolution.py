@@ -5,15 +5,13 @@ long row, so that mixing positions and pooling are vector operations whatever th
 """
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from metatrail.algorithms.engine.multilinear import Bilinear, Linear, product
 
@@ -38,9 +36,7 @@ class Convolution(NamedTuple):
 def convolution_for(maps: Tensor, weight: Tensor) -> Convolution:
     if weight.shape[-1] == 1:
         return pointwise(maps.shape)
-    if maps.is_cpu:
-        return winograd(maps.shape, weight.shape[1], maps.dtype)
-    return grouped(maps.shape, weight.shape[1])
+    return winograd(maps.shape, weight.shape[1], maps.dtype, maps.device)
 
 
 def by_offset(weight: Tensor) -> Tensor:
@@ -50,7 +46,7 @@ def by_offset(weight: Tensor) -> Tensor:
 
 def laid_out(weight: Tensor) -> Tensor:
     """Kernels in memory that `by_offset` need not copy; any other weight as it is."""
-    if weight.dim() < 4 or not weight.is_cpu:
+    if weight.dim() < 4:
         return weight
     return weight.movedim((-4, -3), (-1, -2)).contiguous().movedim((-1, -2), (-4, -3))
 
@@ -61,31 +57,10 @@ def pointwise(shape: tuple[int, ...]) -> Convolution:
     return Convolution(rows, matrix, product, Linear(*rows[::-1]))
 
 
-def grouped(shape: tuple[int, ...], filters: int) -> Convolution:
-    """The device's own convolution, with tasks as groups."""
-    tasks, height, width, n, channels = shape
-    images, kernels = (n, tasks * channels, height, width), (tasks * filters, channels, 3, 3)
-
-    def to_images(maps: Tensor) -> Tensor:
-        return maps.permute(3, 0, 4, 1, 2).flatten(1, 2).contiguous()
-
-    def to_maps(images: Tensor) -> Tensor:
-        return torch.unflatten(images, 1, (tasks, -1)).permute(1, 3, 4, 0, 2).contiguous()
-
-    return Convolution(
-        Linear(to_images, to_maps),
-        Linear(lambda w: w.flatten(0, 1).contiguous(), lambda w: w.unflatten(0, (tasks, -1))),
-        Bilinear(
-            lambda w, y: conv2d_input(images, w, y, padding=1, groups=tasks),
-            lambda x, y: conv2d_weight(x, kernels, y, padding=1, groups=tasks),
-            lambda x, w: functional.conv2d(x, w, padding=1, groups=tasks),
-        ),
-        Linear(to_maps, to_images),
-    )
-
-
 @lru_cache(maxsize=256)
-def winograd(shape: tuple[int, ...], filters: int, dtype: torch.dtype) -> Convolution:
+def winograd(
+    shape: tuple[int, ...], filters: int, dtype: torch.dtype, device: torch.device
+) -> Convolution:
     """Lavin and Gray (2016), arXiv:1509.09308: up to 4.6 times fewer multiplications.
 
     Along one axis, a tile's outputs are `A' (G w * B x)`, where A and G evaluate polynomials at a
@@ -97,12 +72,7 @@ def winograd(shape: tuple[int, ...], filters: int, dtype: torch.dtype) -> Convol
         return (tile + 2) ** 2 * (n * math.ceil(height / tile) * math.ceil(width / tile) + 10)
 
     tile = min(TILES, key=cost)
-
-    def evaluation(terms: int) -> Array:  # the last point is infinity
-        finite = np.vander(POINTS[: tile + 1], terms, increasing=True)
-        return np.vstack([finite, np.eye(terms)[-1]])
-
-    spread = torch.tensor(np.kron(evaluation(3), evaluation(3)), dtype=dtype).expand(tasks, -1, -1)
+    spread, encode, decode = _transforms(tile, tasks, height, width, dtype, device)
     gather = spread.mT
 
     def to_points(weight: Tensor) -> Tensor:
@@ -112,10 +82,8 @@ def winograd(shape: tuple[int, ...], filters: int, dtype: torch.dtype) -> Convol
         offsets = gather.bmm(kernels.reshape(tasks, -1, channels * filters))
         return offsets.view(tasks, 3, 3, channels, filters).permute(0, 4, 3, 1, 2)
 
-    interpolation = np.linalg.inv(evaluation(tile + 2)).T
-    encode = _tile_transform(interpolation, 1, shape, dtype)
-    decode = _tile_transform(evaluation(tile), 0, (*shape[:-1], filters), dtype)
-    return Convolution(encode, Linear(to_points, to_weight), product, Linear(*decode[::-1]))
+    of_maps, of_outputs = encode.on(shape), decode.on((*shape[:-1], filters))
+    return Convolution(of_maps, Linear(to_points, to_weight), product, Linear(*of_outputs[::-1]))
 
 
 class _Sparse(NamedTuple):
@@ -132,28 +100,52 @@ class _Sparse(NamedTuple):
         )[0]
 
 
-def _tile_transform(
-    of_tile: Array, padding: int, shape: tuple[int, ...], dtype: torch.dtype
-) -> Linear:
+class _TileTransform(NamedTuple):
     """Maps to `[tasks * points * points, tiles * n, channels]`, one axis at a time."""
-    tasks, height, width, n, channels = shape
-    down, across = (_tiled(of_tile, side, padding) for side in (height, width))
-    points, rows, columns = len(of_tile), down.shape[1], across.shape[1]
-    start = _numbered(tasks, height, width)
-    half = _numbered(tasks, points, rows, width)
-    end = _numbered(tasks, points, points, rows, columns)
-    first, first_back = _along(down, start.swapaxes(1, 2), half.transpose(0, 3, 1, 2), dtype)
-    second, second_back = _along(across, half, end.swapaxes(2, 3), dtype)
-    row, tiles = n * channels, (tasks * points**2, -1, channels)
 
-    def to_maps(values: Tensor) -> Tensor:
-        rows = first_back.times(second_back.times(values.reshape(-1, row)))
-        maps: Tensor = torch.ops.aten._unsafe_view(rows, shape)  # a view may not change in place
-        return maps
+    points: int
+    down: tuple[_Sparse, _Sparse]  # and its transpose
+    across: tuple[_Sparse, _Sparse]
 
-    return Linear(
-        lambda maps: second.times(first.times(maps.reshape(-1, row))).view(tiles), to_maps
-    )
+    def on(self, shape: tuple[int, ...]) -> Linear:
+        tasks, _, _, n, channels = shape
+        (first, first_back), (second, second_back) = self.down, self.across
+        row, tiles = n * channels, (tasks * self.points**2, -1, channels)
+
+        def to_tiles(maps: Tensor) -> Tensor:
+            return second.times(first.times(maps.reshape(-1, row))).view(tiles)
+
+        def to_maps(values: Tensor) -> Tensor:
+            rows = first_back.times(second_back.times(values.reshape(-1, row)))
+            maps: Tensor = torch.ops.aten._unsafe_view(rows, shape)  # views cannot change in place
+            return maps
+
+        return Linear(to_tiles, to_maps)
+
+
+@cache  # for good, since a CUDA graph reads these tensors without keeping them alive
+def _transforms(
+    tile: int, tasks: int, height: int, width: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, _TileTransform, _TileTransform]:
+    """G, B and A."""
+
+    def evaluation(terms: int) -> Array:  # the last point is infinity
+        finite = np.vander(POINTS[: tile + 1], terms, increasing=True)
+        return np.vstack([finite, np.eye(terms)[-1]])
+
+    spread = torch.tensor(np.kron(evaluation(3), evaluation(3)), dtype=dtype, device=device)
+
+    def at_every_tile(of_tile: Array, padding: int) -> _TileTransform:
+        down, across = (_tiled(of_tile, side, padding) for side in (height, width))
+        points, rows, columns = len(of_tile), down.shape[1], across.shape[1]
+        start = _numbered(tasks, height, width)
+        half = _numbered(tasks, points, rows, width)
+        end = _numbered(tasks, points, points, rows, columns)
+        first = _along(down, start.swapaxes(1, 2), half.transpose(0, 3, 1, 2), spread)
+        return _TileTransform(points, first, _along(across, half, end.swapaxes(2, 3), spread))
+
+    encode = at_every_tile(np.linalg.inv(evaluation(tile + 2)).T, 1)
+    return spread.expand(tasks, -1, -1), encode, at_every_tile(evaluation(tile), 0)
 
 
 def _tiled(of_tile: Array, side: int, padding: int) -> Array:
@@ -172,7 +164,7 @@ def _numbered(*shape: int) -> NDArray[np.intp]:
 
 
 def _along(
-    matrix: Array, sources: NDArray[np.intp], targets: NDArray[np.intp], dtype: torch.dtype
+    matrix: Array, sources: NDArray[np.intp], targets: NDArray[np.intp], like: Tensor
 ) -> tuple[_Sparse, _Sparse]:
     """`matrix` from rows `sources[..., side]` to `targets[..., points, tiles]`; its transpose."""
     point, tile, place = np.nonzero(abs(matrix) > 1e-9)
@@ -182,8 +174,8 @@ def _along(
     def compressed(rows: NDArray[np.intp], columns: NDArray[np.intp], count: int) -> _Sparse:
         order = rows.argsort(kind="stable")
         starts = rows[order].searchsorted(np.arange(count + 1))
-        indices = (torch.tensor(part, dtype=torch.int32) for part in (columns[order], starts))
-        return _Sparse(next(indices), next(indices), torch.tensor(values[order], dtype=dtype))
+        indices = (like.new_tensor(part, dtype=torch.int32) for part in (columns[order], starts))
+        return _Sparse(next(indices), next(indices), like.new_tensor(values[order]))
 
     into, out_of = into.ravel(), out_of.ravel()
     return compressed(into, out_of, targets.size), compressed(out_of, into, sources.size)

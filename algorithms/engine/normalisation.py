@@ -34,6 +34,16 @@ class Normalised(NamedTuple):
         """The mean and variance of y, `[tasks, channels]`."""
         return self.total.flatten(1) * self.share, self.squares.flatten(1) * self.share
 
+    def saved(self, ctx: Any, *others: Tensor) -> None:
+        """Autograd takes the large tensors, which it may then free early or make again."""
+        ctx.save_for_backward(self.unit, self.pooled, self.winners.places, *others)
+        ctx.window, ctx.shape, ctx.small = self.winners.window, self.winners.shape, self[3:]
+
+    @staticmethod
+    def restored(ctx: Any) -> tuple["Normalised", list[Tensor]]:
+        unit, pooled, places, *others = ctx.saved_tensors
+        return Normalised(unit, pooled, Winners(places, ctx.shape, ctx.window), *ctx.small), others
+
     def grads(self, grad: Tensor, outputs: Any, maps: Tensor, scale: Tensor) -> Any:
         """The gradients in y, scale and shift; differentiable in `grad`, `maps` and `scale`."""
         if self.slope == 0:
@@ -92,14 +102,14 @@ def _sum(maps: Tensor) -> Tensor:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-        outputs, ctx.normalised = normalise_and_pool(maps, scale, shift, window=1, slope=1)
-        ctx.save_for_backward(maps, scale)
+        outputs, at = normalise_and_pool(maps, scale, shift, window=1, slope=1)
+        at.saved(ctx, maps, scale)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        maps, scale = ctx.saved_tensors
-        return ctx.normalised.grads(grad.contiguous(), None, maps, scale)
+        at, (maps, scale) = Normalised.restored(ctx)
+        return at.grads(grad.contiguous(), None, maps, scale)
 
 
 class _Grads(torch.autograd.Function):
@@ -108,8 +118,7 @@ class _Grads(torch.autograd.Function):
         ctx: Any, grad: Tensor, maps: Tensor, scale: Tensor, at: Normalised
     ) -> tuple[Tensor, ...]:
         of_maps, of_scale, of_shift, total, aligned = _grads(at, grad)
-        ctx.normalised = at
-        ctx.save_for_backward(grad, total, aligned)
+        at.saved(ctx, grad, total, aligned)
         return of_maps, of_scale, of_shift
 
     @staticmethod
@@ -121,8 +130,7 @@ class _Grads(torch.autograd.Function):
         gradient is `-k mean(g u) v + (a sign - k mean(u v)) g` for `k = |scale| r`; `r P` carries
         that back to y.
         """
-        at: Normalised = ctx.normalised
-        grad, total, aligned = ctx.saved_tensors
+        at, (grad, total, aligned) = Normalised.restored(ctx)
         sign, gain, along = at.factor.sign(), at.size * at.factor, _sum(v * at.unit) * at.share
         a, b = a.view_as(sign) * sign, b.view_as(sign)
         tangent = v.sub(_sum(v), alpha=at.share).addcmul_(at.unit, along, value=-1).mul_(at.factor)

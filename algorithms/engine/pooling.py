@@ -65,9 +65,11 @@ def _planes(maps: Tensor) -> Tensor:
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, window: int) -> Tensor:
-        pooled, ctx.winners = contest(maps, window)
+        pooled, (places, *ctx.sizes) = contest(maps, window)
+        ctx.save_for_backward(places)
         return pooled
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return Linear(ctx.winners.spread, ctx.winners.pick)(grad), None
+        winners = Winners(*ctx.saved_tensors, *ctx.sizes)
+        return Linear(winners.spread, winners.pick)(grad), None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from metatrail.algorithms.core import Batch, Episodes, Key, to_device, to_inputs
+from metatrail.algorithms.core import Batch, Episodes, Key, gathered, to_device
 from metatrail.datasets.sampling.pools import pool
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataSpec, Shape, Split
@@ -141,7 +141,7 @@ class ImageSampler:
         if order is None:
             order = np.tile(np.arange(ways * each), (tasks, 1))
         picked = np.take_along_axis(rows.reshape(tasks, -1), order, 1)
-        inputs = to_inputs(self.pool.index_select(0, to_device(picked.ravel(), device)))
+        inputs = gathered(self.pool, picked.ravel())
         targets = to_device(order // each, device)[..., None] == torch.arange(ways, device=device)
         return Batch(inputs.unflatten(0, (tasks, -1)), targets.to(inputs.dtype))
 

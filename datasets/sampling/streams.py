@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metatrail.algorithms.core import Key, Task
+from metatrail.algorithms.core import HostPool, Key, Task
 from metatrail.datasets.resolve import grouped, task_sizes
 from metatrail.datasets.sampling.pools import pool
 from metatrail.datasets.specs import DataSpec, Split
@@ -65,7 +65,9 @@ def task_classes(data: Data, spec: DataSpec, key: Key) -> list[list[ImageClass[i
     return tasks[: spec.tasks]
 
 
-def _task(inputs: Tensor, by_label: Sequence[Sequence[int]], key: Key, most: int | None) -> Task:
+def _task(
+    inputs: Tensor | HostPool, by_label: Sequence[Sequence[int]], key: Key, most: int | None
+) -> Task:
     random = key.generator()
     rows: NDArray[np.int64] = np.concatenate(by_label, dtype=np.int64)
     labels = np.repeat(np.arange(len(by_label)), [len(members) for members in by_label])

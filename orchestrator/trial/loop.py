@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from metatrail.algorithms.core import Key, State, Weights, seeded
+from metatrail.algorithms.gpu import make_room_for
 from metatrail.algorithms.weights import without
 from metatrail.datasets.types import Data
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
@@ -24,6 +25,8 @@ SIGN_OF_LIFE_SECONDS = 2.0
 def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
     """Run from the job's checkpoint to the end. The caller may stop after any update."""
     spec, key = job.spec, Key((job.spec.seed,))
+    if device == "cuda":
+        make_room_for(repr((spec.learner.target, spec.network, spec.training, spec.data)))
     network = build_network(spec, device, pretrained_body(job.pretrained, device))
     learner = build_learner(spec, network, job.source)
     rules = OnlineProtocol if spec.kind == "online" else FewShotProtocol
@@ -56,8 +59,7 @@ def run_trial(job: Job, data: Data, device: str = "cpu") -> Iterator[Update]:
     while progress.step < spec.steps:
         for _ in protocol.review(state, progress):
             yield from update(save=False)
-        with seeded(key / progress.step):
-            state, score, metrics = protocol.step(state, progress, key / progress.step)
+        state, score, metrics = protocol.step(state, progress, key / progress.step)
         progress.step += 1
         if score is not None:
             numbers = {name: float(value) for name, value in metrics.items()}

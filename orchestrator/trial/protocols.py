@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,13 +17,14 @@ from metatrail.algorithms.core import (
     HasPathways,
     Key,
     Metrics,
+    Predictor,
     State,
     Task,
     can_recall,
-    seeded,
 )
 from metatrail.algorithms.engine.metering import meter
 from metatrail.algorithms.engine.replay.threads import threads
+from metatrail.algorithms.engine.replay.turns import turns
 from metatrail.algorithms.episodic.running_statistics import has_one_body
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.weights import per_task
@@ -39,7 +41,7 @@ from metatrail.orchestrator.storage.schema import (
     Result,
     TrialSpec,
 )
-from metatrail.orchestrator.trial.scoring import score_episodes, score_of, task_marks
+from metatrail.orchestrator.trial.scoring import attempted, score_episodes, score_of, task_marks
 
 WITHIN_ALPHABET = "episodes=within_alphabet"  # a variant of the test, which every learner takes
 PROFICIENT = 90.0  # the accuracy by which OSML's paper measures sample efficiency
@@ -56,16 +58,24 @@ def core_seconds() -> float:
     return time.thread_time() + threads.seconds_saved
 
 
+def card_seconds() -> float:
+    return time.perf_counter() - turns.seconds_waited
+
+
 @contextmanager
 def counted(progress: Progress, spec: TrialSpec, device: str) -> Iterator[None]:
     """Add the time and gradients of the enclosed work to the learner's cost."""
-    # A core's own time, so that a learner is not charged for whatever else the machine did.
-    clock = core_seconds if device == "cpu" else time.perf_counter
+    # Its own time, so that a learner is not charged for whatever else the machine did.
+    clock = core_seconds if device == "cpu" else card_seconds
     started, gradients = clock(), meter.gradients
     with meter.watch() if spec.learner.is_users_own else nullcontext():
         yield
     progress.seconds += clock() - started
     progress.gradients += meter.gradients - gradients
+
+
+def learn(learner: Any, state: State, lesson: object, key: Key) -> tuple[State, Metrics]:
+    return attempted(lambda: learner.learn(state, lesson, key / "learn"), key)
 
 
 class OnlineProtocol:
@@ -87,7 +97,7 @@ class OnlineProtocol:
     def step(self, state: State, progress: Progress, key: Key) -> Stepped:
         current, seen = self.stream[progress.step], self.tasks[: progress.step + 1]
         with counted(progress, self.spec, self.network.device):
-            learned, metrics = self.learner.learn(state, seen, key / "learn")
+            learned, metrics = learn(self.learner, state, seen, key)
             marks = self.marks(self.learner, learned, current.train, current.held_out, key)
             reached = percent(marks)
         name = f"{self.split}_accuracy"
@@ -114,9 +124,10 @@ class OnlineProtocol:
         return Stepped(learned, score, found)
 
     def marks(self, learner: Any, state: State, train: Task, held_out: Task, key: Key) -> Tensor:
-        with seeded(key / "adapt"):
-            predict = learner.adapt(state, train, key / "adapt")
-        return task_marks(predict, held_out, whole=self.network.transductive)
+        return self.marks_of(partial(learner.adapt, state, train), held_out, key / "adapt")
+
+    def marks_of(self, adapt: Callable[[Key], Predictor], held_out: Task, key: Key) -> Tensor:
+        return attempted(lambda: task_marks(adapt(key), held_out, self.network.transductive), key)
 
     def samples_needed(
         self, before: State, seen: list[Task], held_out: Task, with_all: float, key: Key
@@ -125,7 +136,7 @@ class OnlineProtocol:
         *earlier, task = seen
         for size in sorted(size for size in self.ladder if size < len(task)):
             fewer = task.first(size)
-            learned, _ = self.learner.learn(before, [*earlier, fewer], key / "learn")
+            learned, _ = learn(self.learner, before, [*earlier, fewer], key)
             if percent(self.marks(self.learner, learned, fewer, held_out, key)) >= PROFICIENT:
                 return size
         return len(task) if with_all >= PROFICIENT else None
@@ -138,9 +149,8 @@ class OnlineProtocol:
         for place in range(len(scores), progress.step):
             # The key of its arrival, so that only what was learned since can change its score.
             task, key = self.stream[place], Key((self.spec.seed, place, "adapt"))
-            with seeded(key):
-                predict = self.learner.recall(state, task.train, place, key)
-            scores.append(percent(task_marks(predict, task.held_out, self.network.transductive)))
+            recall = partial(self.learner.recall, state, task.train, place)
+            scores.append(percent(self.marks_of(recall, task.held_out, key)))
             yield
 
     def finish(self, state: State, progress: Progress) -> Iterator[None]:
@@ -185,7 +195,7 @@ class FewShotProtocol:
         at_point = progress.step + 1 in self.points
         with counted(progress, self.spec, self.network.device):
             learner = self.annealed(progress.step)
-            state, metrics = learner.learn(state, self.lesson(key), key / "learn")
+            state, metrics = learn(learner, state, self.lesson(key), key)
             if at_point:  # reading waits for a GPU, so that its queued work is counted too
                 metrics = {name: float(value) for name, value in metrics.items()}
         if not at_point:
@@ -216,7 +226,7 @@ class FewShotProtocol:
         length = self.spec.cooldowns.get(step, 0)
         for n in range(length):
             learner = self.annealed(step, 1 - n / length)
-            state, _ = learner.learn(state, self.lesson(key / n), key / n / "learn")
+            state, _ = learn(learner, state, self.lesson(key / n), key / n)
         return state
 
     def score(

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,15 +13,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Predictor, State, Task, seeded
+from metatrail.algorithms.engine.replay.turns import turns
+from metatrail.algorithms.gpu import with_room
 from metatrail.datasets.sampling.episodes import Sampler
 from metatrail.datasets.specs import Shape, Split
 
-VALUES_AT_ONCE = {"cpu": 250_000, "cuda": 8_000_000}  # input values in one call of a learner
+CPU_VALUES, GPU_VALUES = 250_000, 4_000_000  # input values in one call of a learner
 
 DIVERGED_ABOVE = 1e12  # batch norm can keep a wrecked network finite, so size counts too
 
+Result = TypeVar("Result")
 Measurements = dict[str, list[float]]
 """By metric, one value for each episode."""
+
+
+def attempted(work: Callable[[], Result], key: Key) -> Result:
+    """A learner's work, with randomness that follows the key, and again if memory runs out."""
+    return with_room(seeded(key)(work))
+
+
+def count_at_once(device: torch.device, values_each: int) -> int:
+    return max((CPU_VALUES if device.type == "cpu" else GPU_VALUES) // values_each, 1)
 
 
 def has_diverged(tensors: Sequence[Tensor]) -> bool:
@@ -40,7 +53,7 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def task_marks(predict: Predictor, held_out: Task, whole: bool = False) -> Tensor:
     """1 or 0 for each image, or NaN if the outputs have diverged. `whole` keeps one batch."""
-    at_once = max(VALUES_AT_ONCE[held_out.pool.device.type] // held_out.pool[0].numel(), 1)
+    at_once = count_at_once(held_out.pool.device, held_out.pool[0].numel())
     parts = np.array_split(np.arange(len(held_out)), 1 if whole else -(-len(held_out) // at_once))
     outputs, targets = [], []
     for part in parts:
@@ -94,12 +107,13 @@ def score_episodes(
     key = key / split / str(shape)
     first = sampler.held_out(split, key, shape, range(1))
     values = first.support.inputs.numel() + first.query.inputs.numel()
-    at_once = max(VALUES_AT_ONCE[first.query.inputs.device.type] // values, 1)
+    at_once = count_at_once(first.query.inputs.device, values)
     found: Measurements = defaultdict(list)
     for start in range(0, count, at_once):
         episodes = sampler.held_out(split, key, shape, range(start, min(start + at_once, count)))
-        with seeded(key / start):
-            measured = measure(learner, state, episodes, key / start, regression, split == "test")
+        work = partial(measure, learner, state, episodes, key / start, regression, split == "test")
+        with turns.turn():
+            measured = attempted(work, key / start)
         for metric, per_episode in measured.items():
             found[metric] += per_episode.tolist()
     return found

@@ -26,7 +26,7 @@ def plain_convolution(maps, weight):
 def test_every_tile_size_convolves(tile, sides, monkeypatch):
     monkeypatch.setattr(convolution, "TILES", (tile,))
     maps, weight = normal(0, 2, *sides, 3, 4), normal(1, 2, 5, 4, 3, 3)
-    convolve = convolution.winograd.__wrapped__(maps.shape, 5, maps.dtype)
+    convolve = convolution.winograd.__wrapped__(maps.shape, 5, maps.dtype, maps.device)
     torch.testing.assert_close(convolve(maps, weight), plain_convolution(maps, weight))
 
 
@@ -38,13 +38,9 @@ def test_float32_convolution_is_accurate(side):
     assert (found - exact).norm() / exact.norm() < 4e-6
 
 
-@pytest.mark.parametrize("route", ["winograd", "grouped", "patches"])
+@pytest.mark.parametrize("route", ["winograd", "patches"])
 @pytest.mark.parametrize("given", [False, True])
-def test_derivatives_match_finite_differences(route, given, monkeypatch):
-    if route == "grouped":
-        monkeypatch.setattr(
-            blocks, "convolution_for", lambda x, w: convolution.grouped(x.shape, w.shape[1])
-        )
+def test_derivatives_match_finite_differences(route, given):
     images = normal(0, 2, 2, 5, 4, 2).requires_grad_(route != "patches")
     weights = normal(1, 2, 3, 2, 3, 3), normal(2, 2, 3), normal(3, 2, 3)
     assert (weights[1] < 0).any() and (weights[1] > 0).any()

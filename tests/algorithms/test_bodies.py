@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from metatrail.algorithms.bodies.module_checks import verify
 from metatrail.algorithms.core import Batch, Episodes, Key, seeded
-from metatrail.algorithms.engine import blocks, chunks, convolution
+from metatrail.algorithms.engine import chunks
 from metatrail.algorithms.engine.replay.recorded_steps import Replayer
 from metatrail.algorithms.engine.replay.recorders import record_on_cpu
 from metatrail.algorithms.gradients import counted_step, gradient, inner_loop, trainable
@@ -125,13 +125,6 @@ def assert_meta_gradient_is_plain(network, weights, plain, second_order):
 @pytest.mark.parametrize("second_order", [False, True])
 def test_meta_gradient_matches_plain_pytorch(case, second_order):
     assert_meta_gradient_is_plain(*case[:3], second_order)
-
-
-@pytest.mark.parametrize("case", ["resnet12"], indirect=True)
-def test_resnet12_on_the_gpu_convolution_matches_plain_pytorch(case, monkeypatch):
-    monkeypatch.setattr(blocks, "FEW_CHANNELS", 0)
-    monkeypatch.setattr(convolution, "winograd", lambda x, out, _: convolution.grouped(x, out))
-    assert_meta_gradient_is_plain(*case[:3], second_order=True)
 
 
 @pytest.mark.parametrize("positions", [1, 10**6])

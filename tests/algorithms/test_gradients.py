@@ -5,7 +5,7 @@ import torch
 from reference import plain_meta_gradient, random_batch, random_weights
 
 from metatrail.algorithms.core import Batch, Episodes
-from metatrail.algorithms.engine import blocks, chunks, convolution
+from metatrail.algorithms.engine import blocks, chunks
 from metatrail.algorithms.gradients import (
     Losses,
     descend,
@@ -64,11 +64,8 @@ def test_meta_gradient_matches_plain_layers(network, second_order, ties):
 
 
 @pytest.mark.parametrize("second_order", [False, True])
-def test_the_gpu_convolution_matches_plain_layers(second_order, monkeypatch):
-    monkeypatch.setattr(blocks, "FEW_CHANNELS", 0)
-    monkeypatch.setattr(
-        blocks, "convolution_for", lambda x, w: convolution.grouped(x.shape, w.shape[1])
-    )
+def test_a_gpus_bands_of_patches_match_plain_layers(second_order, monkeypatch):
+    monkeypatch.setattr(blocks, "bands_of", lambda images: images.shape[2])
     assert_matches_plain_layers(NETWORKS["mixed"], second_order, True)
 
 
@@ -139,25 +136,6 @@ def test_the_inner_loop_adapts_many_tasks_in_pieces(monkeypatch):
     whole = inner_loop(SMALL, weights, support, rates, 2)
     monkeypatch.setattr(chunks, "CPU_POSITIONS", 2 * 3 * 64)
     torch.testing.assert_close(inner_loop(SMALL, weights, support, rates, 2), whole)
-
-
-def test_running_out_of_memory_retries_in_smaller_pieces():
-    weights, episodes = random_weights(SMALL, 0, 3), random_episodes(SMALL, 5)
-
-    def fitting(most):
-        def objective(weights, episodes):
-            losses = maml(SMALL)(weights, episodes)
-            if len(episodes.support.inputs) > most:
-                raise torch.OutOfMemoryError
-            return losses
-
-        return objective
-
-    whole, before = gradient(maml(SMALL), weights, episodes), meter.gradients
-    torch.testing.assert_close(gradient(fitting(2), weights, episodes), whole)
-    assert meter.gradients - before == 5 * 3
-    with pytest.raises(torch.OutOfMemoryError):
-        gradient(fitting(0), weights, episodes)
 
 
 def test_adam_matches_pytorch_and_leaves_its_state_alone():

@@ -7,18 +7,15 @@ import pytest
 import torch
 from configured import configured
 from reference import random_batch, random_weights
-from torch.utils._pytree import tree_map_only
 
 from metatrail.algorithms import gradients
 from metatrail.algorithms.core import Episodes, Key, Rate, Task
-from metatrail.algorithms.engine import blocks, convolution
 from metatrail.algorithms.engine.replay import recorded_steps, threads
 from metatrail.algorithms.engine.replay.recorded_steps import Replayer
 from metatrail.algorithms.engine.replay.recorders import CudaRecorder, record_on_cpu
 from metatrail.algorithms.gradients import (
     Losses,
     counted_step,
-    descend,
     inner_loop,
     meter,
     trainable,
@@ -30,7 +27,6 @@ from metatrail.algorithms.weights import select
 
 pytestmark = pytest.mark.usefixtures("float64")
 NETWORK = Network((8, 8, 3), 3, 2)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @dataclass(frozen=True)
@@ -66,22 +62,13 @@ class CapturingOnCpu(CudaRecorder):
         return lambda: torch._foreach_copy_(list(results), list(call())), results
 
 
-@pytest.fixture(params=["cpu kernels", "gpu kernels"])
-def kernels(request, monkeypatch):
-    if request.param == "gpu kernels":
-        monkeypatch.setattr(blocks, "FEW_CHANNELS", 0)
-        monkeypatch.setattr(
-            blocks, "convolution_for", lambda x, w: convolution.grouped(x.shape, w.shape[1])
-        )
-
-
 def episodes(seed, n=3, network=NETWORK):
     return Episodes(*(random_batch(network, 2 * seed + part, 2, n, 3) for part in range(2)))
 
 
 @pytest.mark.parametrize("per_weight", [False, True])
 @pytest.mark.parametrize("recorder", [record_on_cpu, CapturingOnCpu()])
-def test_one_recording_serves_every_rate_and_batch(per_weight, recorder, kernels):
+def test_one_recording_serves_every_rate_and_batch(per_weight, recorder):
     replayer = Replayer(counted_step, recorder, patience=1)
     state, found, expected = trainable(random_weights(NETWORK, 0, 3)), [], []
     for step in range(1, 5):
@@ -125,7 +112,7 @@ def test_a_step_that_cannot_be_recorded_still_runs():
 
 
 @pytest.mark.filterwarnings("error:A step runs slowly")
-def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch, kernels):
+def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch):
     setup = Setup(replace(NETWORK, blocks=(2, 2)), 2, False, 2, 2, 2)
     osml = configured(OSML, setup, *[0.01] * 5, 2, 2, 1, 1, routing="random")
     pool, rows = random_batch(NETWORK, 0, 1, 32, 2).inputs[0], np.arange(8)
@@ -144,21 +131,6 @@ def test_osml_records_its_steps_once_whatever_the_pathways(monkeypatch, kernels)
     torch.testing.assert_close(run(), expected)
     assert len({tuple(pathway) for pathway in expected["pathways"]}) > 1
     assert recorder.count == 3  # a new head, and the update of a block in each layer
-
-
-@needs_gpu
-@pytest.mark.filterwarnings("error:A step runs slowly")
-def test_cuda_graphs_match_the_cpu():
-    state = trainable(random_weights(NETWORK, 0, 3))
-    for step in range(1, 5):
-        learner, before = Learner(NETWORK, 0.1 * step), meter.gradients
-        on_card = tree_map_only(torch.Tensor, torch.Tensor.cuda, (state, 1 / step, episodes(step)))
-        found = descend(replace(learner, network=replace(NETWORK, device="cuda")).loss, *on_card)
-        assert meter.gradients - before == 4
-        expected = descend(learner.loss, state, 1 / step, episodes(step))
-        torch.testing.assert_close(found, expected, check_device=False)
-        state = expected.trainable
-    assert [*gradients.REPLAYERS["cuda"].kinds.values()][-1].replay
 
 
 def long_sum(wide, tall):

@@ -59,6 +59,8 @@ class Replayer:
             try:
                 with generators_restored():  # or a rehearsal would change this step's dropout
                     kind.replay = self.record(kind.flat, [x.detach().clone() for x in inputs])
+            except torch.OutOfMemoryError:
+                raise
             except (RuntimeError, TypeError, AttributeError) as error:
                 warnings.warn(f"A step runs slowly, without a recording: {error}", stacklevel=2)
         kind.calls += 1
@@ -72,18 +74,18 @@ class _Kind:
     def __init__(
         self, step: Callable[..., Any], method: Callable[..., Any], outlines: Sequence[Outline]
     ) -> None:
+        self.step, self.method, self.outlines = step, method, outlines
         self.calls = 0
-        self.replay: Flat | None = None
+        self.replay: Flat | None = None  # must not refer back, or an evicted one would linger
         self.results: Outline = ()
 
-        def flat(rates: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-            tensors, numbers = iter(inputs), iter(rates.unbind())
-            owner, rate, arguments = (_filled(each, tensors, numbers) for each in outlines)
-            results: list[Tensor] = []
-            self.results = _outline(step(MethodType(method, owner), rate, *arguments), results, [])
-            return tuple(results)
-
-        self.flat = flat
+    def flat(self, rates: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        tensors, numbers = iter(inputs), iter(rates.unbind())
+        owner, rate, arguments = (_filled(each, tensors, numbers) for each in self.outlines)
+        results: list[Tensor] = []
+        found = self.step(MethodType(self.method, owner), rate, *arguments)
+        self.results = _outline(found, results, [])
+        return tuple(results)
 
 
 def _outline(

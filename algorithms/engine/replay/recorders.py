@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from metatrail.algorithms.core import generators_restored
 from metatrail.algorithms.engine.replay.threads import Threaded
+from metatrail.algorithms.engine.replay.turns import turns
 
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -96,20 +98,32 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self.stream: torch.cuda.Stream | None = None
-        self.latest: torch.cuda.CUDAGraph | None = None  # keeps the shared pool alive
+        self.graphs = WeakSet[torch.cuda.CUDAGraph]()  # their memory lasts as long as any of them
 
     def __call__(self, function: Flat, examples: list[Tensor]) -> Flat:
-        repeat, results = self.capture(lambda: function(*examples))
+        with generators_restored():
+            expected = function(*examples)
+        with generators_restored():
+            repeat, results = self.capture(lambda: function(*examples))
 
         @torch.no_grad()
         def replay(*inputs: Tensor) -> list[Tensor]:
-            torch._foreach_copy_(examples, list(inputs))
-            repeat()
             copies = [torch.empty_like(result) for result in results]
-            torch._foreach_copy_(copies, list(results))
+            with turns.turn():
+                torch._foreach_copy_(examples, list(inputs))
+                repeat()
+                torch._foreach_copy_(copies, list(results))
             return copies
 
+        if not self.agrees(replay(*examples), expected):
+            raise RuntimeError("its recording gives other results")
         return replay
+
+    def agrees(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+        """Not to the last bit, since a few of PyTorch's kernels add in any order."""
+        pairs = [(x.double(), y.double()) for x, y in zip(found, expected, strict=True)]
+        close = [((x - y).norm() <= 1e-3 * y.norm()) | ~y.norm().isfinite() for x, y in pairs]
+        return bool(torch.stack(close).all())
 
     def capture(self, call: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """A function that repeats the call, and the results, which it overwrites."""
@@ -118,6 +132,7 @@ class CudaRecorder:
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
         with torch.cuda.stream(stream):
             # The rehearsal lets libraries set up, and finds a read-back before it spoils a capture.
+            torch.cuda.empty_cache()  # what one stream has freed is of no use to another
             try:
                 with warnings.catch_warnings(action="ignore"):
                     torch.cuda.set_sync_debug_mode("error")
@@ -125,8 +140,8 @@ class CudaRecorder:
             finally:
                 torch.cuda.set_sync_debug_mode(before)
                 stream.synchronize()
-            pool = self.latest.pool() if self.latest else None
+            pool = next((other.pool() for other in self.graphs), None)
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 results = call()
-        self.latest = graph
+        self.graphs.add(graph)
         return graph.replay, results
