@@ -10,6 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, fx
 from torch.jit._fuser import optimized_execution
+from torch.jit._trace import trace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -75,10 +76,10 @@ def record_on_cpu(function: Flat, examples: list[Tensor]) -> Flat:
     with generators_restored(), Tape(examples) as tape:
         expected = function(*examples)
     script = graph = tape.module(expected)
-    # TorchScript is frozen, and warns of it. It also lacks a few kernels, such as the backward
+    # TorchScript is no longer public. It also lacks a few kernels, such as the backward
     # pass of PyTorch's own convolution; a graph with one of those runs from Python.
     with warnings.catch_warnings(action="ignore"), suppress(RuntimeError), generators_restored():
-        script = torch.jit.trace(script, examples, check_trace=False)
+        script = trace(script, examples, check_trace=False)
 
     def replay(*inputs: Tensor) -> Any:
         with torch._C._AutoDispatchBelowADInplaceOrView(), optimized_execution(False):
