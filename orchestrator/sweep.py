@@ -103,6 +103,10 @@ def train(
     with ProgressDisplay(plan, console) as display:
         display.say(f"Sweep {config.name} in {plan.queue.store.place}; Ctrl-C pauses it.")
         found = start_ray().at_most(fitting)
+        if found.share and not config.running.gpus_per_trial:
+            from metatrail.orchestrator.preflight.gpu_share import with_fitting_share
+
+            found = with_fitting_share(found, config, surveys)
         display.say(found.description)
         data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
         found.warm_up(plan.queue.count_waiting())

@@ -50,7 +50,7 @@ class Layer:
         for each in self.training:  # dropout is for training alone
             each.training = torch.is_grad_enabled()
         # Unlike indexing, this has a gradient that is not padded with zeros for other tasks.
-        by_task = {self.paths[name]: value.unbind() for name, value in weights.items()}
+        by_task = {path: weights[name].unbind() for name, path in self.paths.items()}
         outputs, used = [], []
         for task, inputs in enumerate(maps.unbind()):
             own = {n: x[task].reshape(self.parameters[n].shape) for n, x in by_task.items()}

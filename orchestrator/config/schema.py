@@ -42,6 +42,7 @@ class Running(Section):
     cache: str | None = None
     tracking_uri: str | None = None
     gpus_per_trial: Annotated[float, Field(ge=0, le=1)] | None = None
+    gpu_gib: PositiveFloat | None = None
     cpus_per_trial: Annotated[int, Field(ge=1)] | None = None
     workers: Annotated[int, Field(ge=1)] | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0

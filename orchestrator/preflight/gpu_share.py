@@ -30,8 +30,6 @@ KEY = Key(("memory",))
 
 def with_fitting_share(machines: Machines, config: Config, surveys: dict[str, Survey]) -> Machines:
     """All trials get the share of the largest, so that any worker can take any trial."""
-    if not machines.share or config.running.gpus_per_trial:
-        return machines
     gib = config.running.gpu_gib or (smallest_card() if machines.embedded else CLUSTER_CARD_GIB)
     return replace(machines, share=share_for(max(needed_bytes(config, surveys)), gib))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from metatrail.algorithms import gpu
 from metatrail.algorithms.engine.process import choose_matrix_products, keep_freed_memory
 from metatrail.datasets.catalog import Data
 from metatrail.orchestrator.storage.code_hash import code_hash
@@ -30,16 +31,16 @@ def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
 def _updates(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
     torch.set_num_threads(1)  # more would change results, except as a recorded step uses them
     keep_freed_memory()
-    choose_matrix_products(large=len(job.spec.data.input_shape) == 3)
     _let_tracebacks_quote(job.spec.learner.target.rpartition(":")[0], job.source)
     _let_tracebacks_quote(job.spec.network.body, job.spec.network.source)
     node = socket.gethostname()
     try:
         if not job.code.startswith(found := code_hash(job.spec.learner.target, job.source)):
             raise RuntimeError(f"{node} has the code {found}, and the driver {job.code}")
-        device = torch.cuda.get_device_name() if use_gpu else "cpu"
-        for update in run_trial(job, data, "cuda" if use_gpu else "cpu"):
-            yield replace(update, node=node, device=device)
+        device = gpu.proven_device() if use_gpu else "cpu"
+        choose_matrix_products(large=device == "cpu" and len(job.spec.data.input_shape) == 3)
+        for update in run_trial(job, data, device):
+            yield replace(update, node=node, device=gpu.described(device))
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}", node=node)
