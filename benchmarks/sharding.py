@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from threading import Event, Thread
@@ -19,6 +20,8 @@ from PIL import Image
 
 from benchmarks.timing import Row, Timing
 from metatrail.datasets.catalog import Data, Survey, load, screened, survey
+from metatrail.datasets.sharding import pipeline
+from metatrail.datasets.sharding.pipeline import Workers
 from metatrail.datasets.specs import DataSpec
 from metatrail.orchestrator.execution.local import connect
 
@@ -48,14 +51,14 @@ def photos(count: int = 400) -> None:
                 f"  starting Ray, which a sweep does anyway: {time.perf_counter() - started:.1f} s"
             )
             surveyed, data, ours = shard(root, Path(scratch, "cache"))
-        assert surveyed.shard is not None
-        paths = [job.picture.path for job in surveyed.shard.jobs]
+        assert surveyed.shards is not None
+        paths = [job.picture.path for job in surveyed.shards.jobs]
         with ProcessPoolExecutor(CORES, get_context("spawn")) as pool:
             list(pool.map(plain, paths[:CORES]))  # the processes' start is not counted either
             started = time.perf_counter()
             expected = np.stack(list(pool.map(plain, paths, chunksize=8)))
             peer = time.perf_counter() - started
-        difference = np.abs(data.inputs.astype(float) - expected).mean()
+        difference = np.abs(np.asarray(data.inputs, float) - expected).mean()
         assert difference < 1, "the two do not give the same images"
         print(f"  plain Pillow {peer:.1f} s: {peer / ours:.1f} times ours")
         print(f"  mean difference {difference:.2f} of 255")
@@ -68,8 +71,8 @@ def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
             root = write_thumbnails(Path(scratch), count)
             print(f"{count:,} JPEGs of {SIZE}x{SIZE} pixels")
             with memory_samples() as samples:
-                surveyed, _, _ = shard(root, Path(scratch, "cache"))
-            print(f"  shard {surveyed.shard_bytes / 1e6:.0f} MB, peak {max(samples) / 1e6:.0f} MB")
+                surveyed, data, _ = shard(root, Path(scratch, "cache"))
+            print(f"  shards {data.inputs.nbytes / 1e6:.0f} MB, peak {max(samples) / 1e6:.0f} MB")
             started = time.perf_counter()
             survey(surveyed.spec, "few_shot", None, root, Path(scratch, "cache"))
             print(f"  survey again {time.perf_counter() - started:.1f} s")
@@ -79,8 +82,9 @@ def shard(root: Path, cache: Path) -> tuple[Survey, Data, float]:
     started = time.perf_counter()
     surveyed = survey(DataSpec(source="folder", size=SIZE), "few_shot", None, root, cache)
     listed = time.perf_counter()
-    assert surveyed.shard is not None
-    surveyed.shard.load(cache)
+    assert surveyed.shards is not None
+    workers = Workers(CORES, gpu_share=0, alone=True)
+    surveyed.shards.fill(cache, partial(pipeline.decoded, workers=workers, tick=lambda: None))
     decoded = time.perf_counter()
     surveyed = screened(surveyed, cache)
     data = load(surveyed, cache)

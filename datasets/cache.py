@@ -73,8 +73,8 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(nearest_existing(folder)).free
 
 
-def require_room(folder: Path, needed: int, purpose: str) -> None:
-    if (free := free_bytes(folder)) < needed:
+def require_room(folder: Path, needed: int, purpose: str, evictable: int = 0) -> None:
+    if (free := free_bytes(folder) + evictable) < needed:
         raise DataError(
             f"{purpose} needs {needed / 1e6:,.0f} MB in {folder}, where {free / 1e6:,.0f} MB "
             "are free.\nMake room there, or set cache= to a folder that has it."

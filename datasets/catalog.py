@@ -19,7 +19,7 @@ from metatrail.datasets.files.near_copies import KEEP, without_near_copies
 from metatrail.datasets.files.similarity import blank
 from metatrail.datasets.sharding import backbone
 from metatrail.datasets.sharding.decoding import DecodeJob
-from metatrail.datasets.sharding.shards import Shard, file_stamps
+from metatrail.datasets.sharding.shards import Shards
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataError, DataSpec, Kind, Reading, some
 from metatrail.datasets.types import Data, ImageClass, LeftOut, Listing, Picture, Request
@@ -76,11 +76,7 @@ class Survey:
     unscreened: "Unscreened | None" = field(default=None, repr=False)
     listing: Listing = field(default_factory=lambda: Listing([]), repr=False)
     rows: list[ImageClass[int]] = field(default_factory=list, repr=False)
-    shard: Shard | None = field(default=None, repr=False)
-
-    @property
-    def shard_bytes(self) -> int:
-        return self.shard.file_bytes if self.shard else 0
+    shards: Shards | None = field(default=None, repr=False)
 
     @property
     def account(self) -> list[str]:
@@ -144,14 +140,14 @@ def survey(
 
 def screened(survey: Survey, cache: Path) -> Survey:
     """The survey with one of each group of near-copies, which takes a look at every image."""
-    if survey.unscreened is None or survey.shard is None:
+    if survey.unscreened is None or survey.shards is None:
         return survey
     (asked, rows), listing = survey.unscreened, survey.listing
-    thumbnails, notes = survey.shard.thumbnails(cache), list(survey.notes)
+    thumbnails, notes = survey.shards.thumbnails(cache), list(survey.notes)
     size = survey.preprocessing.get("size")
     if size and size < min(listing.size, np.median(thumbnails["side"])):
         notes.append(f"Images are shrunk to {size} pixels.")
-    pictures = [job.picture for job in survey.shard.jobs]
+    pictures = [job.picture for job in survey.shards.jobs]
     if flat := blank(thumbnails).tolist():
         found = f"Blank images, which are used ({len(flat):,}): {some(pictures[i] for i in flat)}."
         listing = replace(listing, warnings=[*listing.warnings, found])
@@ -169,19 +165,20 @@ def screened(survey: Survey, cache: Path) -> Survey:
 
 
 def needs_ray(survey: Survey, cache: Path) -> bool:
-    return survey.shard is not None and not survey.shard.is_cached(cache)
+    """Whether any image is left to decode."""
+    return survey.shards is not None and bool(survey.shards.missing(cache))
 
 
 def load(survey: Survey, cache: Path) -> Data:
-    """The decoded data. Where `needs_ray`, the caller has started Ray."""
+    """The decoded data. What the cache lacks is decoded in this process."""
     assert survey.unscreened is None, "near-copies would leak"
-    if survey.shard is None:
+    if survey.shards is None:
         return Data(np.empty((0, *survey.input_shape), np.float32), [], regression=True)
-    inputs, marks = survey.shard.load(cache)
+    inputs, marks = survey.shards.load(cache)
     # Files that differ, say in their metadata, can hold one image. Only decoding shows it.
-    pictures = [job.picture for job in survey.shard.jobs for _ in job.transforms]
+    pictures = [job.picture for job in survey.shards.jobs for _ in job.transforms]
     rows, copies = without_copies(survey.rows, marks.tolist().__getitem__, pictures.__getitem__)
-    groups = _groups(survey.shard.jobs)
+    groups = _groups(survey.shards.jobs)
     if copies:
         pairs = some(sorted({f"{pictures[a]} = {pictures[b]}" for a, b in copies}), 20)
         found = f"Different files that hold the same image, each used once: {pairs}."
@@ -227,9 +224,8 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
     for_workers = for_workers | {"thumbnails": listing.own, "levels": ranges}
     spec = spec.model_copy(update={"size": size})
     content = [VERSION, recipe, [(job.picture.digest, job.transforms) for job in jobs]]
-    count = sum(len(job.transforms) for job in jobs)
     dtype = "float32" if spec.backbone else "uint8"
-    shard = Shard(_digest(content), jobs, for_workers, (count, *shape), dtype, file_stamps(jobs))
+    shards = Shards(_digest(content), _digest(recipe), jobs, for_workers, shape, dtype)
     unfitted = Survey(
         spec=spec,
         kind=kind,
@@ -240,21 +236,21 @@ def _surveyed(spec: DataSpec, kind: Kind, listing: Listing, cache: Path) -> Surv
         notes=notes,
         unscreened=Unscreened(spec, rows) if listing.own else None,
         listing=replace(listing, classes=[]),
-        shard=shard,
+        shards=shards,
     )
     return _fitted(unfitted, spec, rows)
 
 
 def _fitted(survey: Survey, asked: DataSpec, rows: list[ImageClass[int]]) -> Survey:
     """The survey with all that follows from the images that it uses."""
-    assert survey.shard is not None
-    kind, listing, groups = survey.kind, survey.listing, _groups(survey.shard.jobs)
+    assert survey.shards is not None
+    kind, listing, groups = survey.kind, survey.listing, _groups(survey.shards.jobs)
     rows, fit, left_out = holdout.arranged(asked, kind, rows, groups, listing)
     facts = fit.facts + listing.facts
     if listing.own and kind == "few_shot":
         facts.append(f"Validation classes: {some((c.name for c in rows if c.validation), 20)}.")
         facts.append(f"Test classes: {some((c.name for c in rows if c.test), 20)}.")
-    content = [survey.shard.key, kind, rows, listing.ordered]
+    content = [survey.shards.key, kind, rows, listing.ordered]
     return replace(
         survey,
         spec=fit.spec.as_stored(),
@@ -281,7 +277,7 @@ def _numbered(groups: list[str]) -> list[int]:
 
 
 def _placed(classes: list[ImageClass[Picture]]) -> tuple[list[DecodeJob], list[ImageClass[int]]]:
-    """A row for each transform of each picture. Their order ignores splits, which share a shard."""
+    """A row for each transform of each picture. Their order ignores splits."""
     pictures: dict[str, Picture] = {}
     transforms: dict[str, tuple[str, ...]] = {}
     for each in classes:

@@ -29,8 +29,8 @@ def write_contact_sheet(survey: Survey, path: Path) -> None:
 
 
 def _image_sheet(survey: Survey) -> Figure:
-    assert survey.shard is not None
-    jobs = [(job.picture, transform) for job in survey.shard.jobs for transform in job.transforms]
+    assert survey.shards is not None
+    jobs = [(job.picture, transform) for job in survey.shards.jobs for transform in job.transforms]
     # A backbone's features cannot be shown, so its images are.
     plain: dict[str, object] = {"size": survey.listing.size, "grey": False, "invert": False}
     plain["levels"] = survey.preprocessing.get("levels", {})

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from metatrail.datasets.specs import DataSpec, Kind
@@ -32,13 +33,14 @@ class Picture(NamedTuple):
     pixels: bytes = b""  # a square grey image, for data sets that come as one array
     group: str = ""  # such as its patient, whose images stay on one side of a split
     span: Span | None = None
+    content: bytes = b""  # the file itself, on its way to a node that does not have it
 
     def __str__(self) -> str:
         return f"{self.member} in {Path(self.path).name}" if self.member else self.path
 
 
 class ImageClass(NamedTuple, Generic[Item]):
-    """One class: its pictures in a listing, its rows in a shard.
+    """One class: its pictures in a listing, its rows once they are decoded.
 
     In a stream a class has all three parts, and a final run trains on the first two.
     A few-shot class has one part.
@@ -118,11 +120,30 @@ class Listing:
     groups_from: str = ""
 
 
+class Rows(Protocol):
+    """What is asked of a data set's inputs. An array has it, and so have mapped shards."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any, /) -> NDArray[Any]: ...
+
+    def __array__(self) -> NDArray[Any]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Data:
     """A decoded data set, shared read-only among the trials."""
 
-    inputs: NDArray[Any]  # uint8 [n, height, width, channels], or float32 [n, features]
+    inputs: Rows  # uint8 [n, height, width, channels], or float32 [n, features]
     classes: list[ImageClass[int]]
     ordered: bool = False
     shared_labels: bool = False

@@ -14,6 +14,7 @@ from metatrail.orchestrator.config.schema import Config
 from metatrail.orchestrator.earlier_results import Handover
 from metatrail.orchestrator.execution.placement import Machines, machines
 from metatrail.orchestrator.execution.progress import ProgressDisplay
+from metatrail.orchestrator.execution.sharding import shard
 from metatrail.orchestrator.preflight import capacity, checks
 from metatrail.orchestrator.report.page import write_report
 from metatrail.orchestrator.report.summary import print_results, write_summary
@@ -43,7 +44,7 @@ def run_sweep(config: Config, console: Console) -> bool:
     with store.driven(), ExitStack() as ray:
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         checks.check_folder(store)  # it may have changed before the lock was ours
-        surveys = {name: screened(each, config, start_ray, say) for name, each in surveys.items()}
+        surveys = {name: screened(s, config, start_ray, console) for name, s in surveys.items()}
         say(*(line for each in surveys.values() if each.listing.own for line in each.account))
         handover = Handover(store, redone=checks.settle_code_changes(config, surveys, store))
         plan = Plan(config, surveys, TrialQueue(store, config.running, handover.redone))
@@ -66,7 +67,7 @@ def run_sweep(config: Config, console: Console) -> bool:
             say(*handover.clear_models(plan.sweep))
             for study in plan.studies:
                 if not study.study.problem:
-                    export(study, surveys[study.experiment.name], config, start_ray)
+                    export(study, surveys[study.experiment.name], config, start_ray, console)
             ray.close()
             write_report(store)
     print_results(store, console)
@@ -81,17 +82,13 @@ def run_sweep(config: Config, console: Console) -> bool:
     return not any(study.study.problem for study in plan.studies)
 
 
-def screened(
-    survey: Survey, config: Config, start_ray: StartRay, say: Callable[..., None]
-) -> Survey:
+def screened(survey: Survey, config: Config, start_ray: StartRay, console: Console) -> Survey:
     """Sharding comes first, since it leaves the thumbnails by which near-copies are found."""
-    shard, cache = survey.shard, config.cache
-    unseen = survey.unscreened and shard and shard.cached_thumbnails(cache) is None
-    if unseen and shard and catalog.needs_ray(survey, cache):
+    shards, cache = survey.shards, config.cache
+    unseen = survey.unscreened and shards and not shards.has_thumbnails(cache)
+    if unseen and catalog.needs_ray(survey, cache):
         capacity.check_data(config, [survey])
-        say(f"Decoding {len(shard.jobs):,} images of {survey.origin}.")
-        start_ray()
-        shard.load(cache)
+        shard(survey, config, start_ray(), console)
     return catalog.screened(survey, cache)
 
 
@@ -100,6 +97,8 @@ def train(
 ) -> None:
     checks.check_learners(config, surveys)
     fitting = capacity.trials_that_fit(config, surveys)
+    for survey in surveys.values():
+        shard(survey, config, start_ray(), console)
     with ProgressDisplay(plan, console) as display:
         display.say(f"Sweep {config.name} in {plan.queue.store.place}; Ctrl-C pauses it.")
         found = start_ray().at_most(fitting)
@@ -115,7 +114,9 @@ def train(
         run_plan(plan, data, found, display.tick)
 
 
-def export(study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay) -> None:
+def export(
+    study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay, console: Console
+) -> None:
     store, name = study.queue.store, f"models/{study.study.learner}"
     card = read_card(store.folder / name)
     replayed = [store.folder / REPLAY / file for file in card.replay if file] if card else []
@@ -124,7 +125,7 @@ def export(study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay
         from metatrail.orchestrator.models.export import exported
 
         if catalog.needs_ray(survey, config.cache):
-            start_ray()
+            shard(survey, config, start_ray(), console)
         model = exported(study, study.finals[0], survey, catalog.load(survey, config.cache))
         model.write(store.folder / name, with_images=False, exported=True)
     store.adopt(REPLAY)

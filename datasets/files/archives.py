@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, Self
 
 from metatrail.datasets.cache import MARK, locked, replacing, require_room
+from metatrail.datasets.files import inventory
 from metatrail.datasets.specs import DataError
 from metatrail.datasets.types import Picture
 
 MAX_FILES = 2_000_000
 MAX_FILE_BYTES = 2**30
 MAX_ARCHIVE_BYTES = 500 * 2**30  # unpacked
-SPARE_BYTES = 2**26  # unpacking stops before the disk is quite full
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 READABLE = """
     .jpg .jpeg .jpe .jfif .png .webp .gif .bmp .tif .tiff .avif .heic .heif .hif .pbm .pgm .ppm .pnm
@@ -68,7 +68,8 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
             entries = _zip_entries(root)
         else:
             copy = partial(_copy_tar, root, cache)
-            entries = _zip_entries(repacked(root.name, f"{root}:{stamp(root)}", cache, copy))
+            version, size = f"{root}:{stamp(root)}", root.stat().st_size
+            entries = _zip_entries(repacked(root.name, version, cache, copy, size))
         found = list(islice(entries, MAX_FILES + 1))
     except READ_ERRORS as error:
         cause = str(error).splitlines()[0].rstrip(":")
@@ -83,6 +84,8 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
 
 
 def read_bytes(picture: Picture) -> bytes:
+    if picture.content:
+        return picture.content
     if picture.member:
         return _archive(picture.path).read(picture.member)
     if Path(picture.path).stat().st_size > MAX_FILE_BYTES:
@@ -201,23 +204,28 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def repacked(title: str, version: str, cache: Path, fill: Fill) -> Path:
-    """A zip in the cache for images that no path leads to, filled once for each `version`."""
-    path = cache.absolute() / "archives" / short_hash(version) / f"{title}.zip"
+def repacked(title: str, version: str, cache: Path, fill: Fill, size: int = 0) -> Path:
+    """A zip in the cache for images that no path leads to, filled once for each `version`.
+
+    `size` is what it will take at least.
+    """
+    cache = cache.absolute()
+    path = cache / "archives" / short_hash(version) / f"{title}.zip"
+    inventory.hold(cache, [path.parent])
     with locked(path):
         if not zipfile.is_zipfile(path):
+            inventory.make_room(cache, size, f"Unpacking {title}")
             with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
                 fill(archive)
     return path
 
 
 def keep_room(cache: Path, adding: int, title: str) -> None:
-    require_room(cache, adding + SPARE_BYTES, f"Unpacking {title}")
+    require_room(cache, adding + inventory.SPARE_BYTES, f"Unpacking {title}")
 
 
 def _copy_tar(tar: Path, cache: Path, new: zipfile.ZipFile) -> None:
     """A tar has no index, and a zip can be read anywhere."""
-    require_room(cache, tar.stat().st_size, f"Unpacking {tar.name}")
     total = 0
     with tarfile.open(tar, tarinfo=_StrictHeader) as old:
         for count, member in enumerate(old, 1):

@@ -105,6 +105,12 @@ def without_copies(
     return kept, copies
 
 
+def digest_of(picture: Picture, content: bytes) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(repr(picture.box).encode())
+    return digest.hexdigest()[:32]
+
+
 def _remembered(pictures: Sequence[Picture], cache: Path) -> list[Content]:
     """Files are read only when they are new or have changed since the last survey."""
     paths = {picture.path for picture in pictures}
@@ -164,6 +170,4 @@ def _inspect(picture: Picture) -> Content | Exception:
             image.load()
     except Exception as error:  # decoders raise errors of every type on damaged files
         return error.with_traceback(None)
-    digest = hashlib.sha256(content)
-    digest.update(repr(picture.box).encode())
-    return digest.hexdigest()[:32], span
+    return digest_of(picture, content), span

@@ -1,4 +1,4 @@
-"""The work of one Ray task: a batch of pictures to rows of a shard."""
+"""Pictures to rows, the same way for a shard and for a prediction."""
 
 import hashlib
 import logging
@@ -34,9 +34,14 @@ class Decoded(NamedTuple):
 
 def decode(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> Decoded:
     """A job without transforms gives a thumbnail alone."""
-    prepare, finish = images.fit, None
-    if preprocessing.get("backbone"):
-        prepare, finish = backbone.fit, backbone.features
+    decoded = _frames(jobs, preprocessing)
+    if preprocessing.get("backbone") and len(decoded.rows):
+        return decoded._replace(rows=backbone.features(decoded.rows, preprocessing))
+    return decoded
+
+
+def _frames(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> Decoded:
+    prepare = backbone.fit if preprocessing.get("backbone") else images.fit
     side = images.smallest_side(preprocessing)
     rows, marks, thumbnails, problems = [], [], [], []
     for job in jobs:
@@ -55,11 +60,28 @@ def decode(jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing) -> De
             images.to_array(transforms.apply(transform, image)) for transform in job.transforms
         ]
         marks += [mark] * len(job.transforms)
-    pixels = np.array(rows, np.uint8)
-    inputs = finish(pixels, preprocessing) if finish and rows else pixels
-    return Decoded(
-        inputs, np.array(marks, np.uint64), np.frombuffer(b"".join(thumbnails), THUMBNAIL), problems
-    )
+    small = np.frombuffer(b"".join(thumbnails), THUMBNAIL)
+    return Decoded(np.array(rows, np.uint8), np.array(marks, np.uint64), small, problems)
+
+
+def decode_for_shard(
+    jobs: Sequence[DecodeJob], preprocessing: images.Preprocessing, device: str
+) -> Decoded:
+    """A backbone's rounding depends on the size of its batch, so the last one is filled up too.
+
+    An image then has the same features whatever it was decoded with.
+    """
+    if not preprocessing.get("backbone"):
+        return decode(jobs, preprocessing)
+    frames, marks, thumbnails, problems = _frames(jobs, preprocessing)
+    if problems or not len(frames):
+        return Decoded(frames, marks, thumbnails, problems)
+    batches = (np.arange(start, start + BATCH) for start in range(0, len(frames), BATCH))
+    features = [
+        backbone.features(frames.take(batch, 0, mode="clip"), preprocessing, device)
+        for batch in batches
+    ]
+    return Decoded(np.concatenate(features)[: len(frames)], marks, thumbnails, [])
 
 
 def read_inputs(

@@ -1,62 +1,90 @@
-"""Ray Data: decodes a data set on the driver's node and streams the rows back."""
+"""Ray Data: the driver's node reads the files, any node decodes them, and the shards come back."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-import ray
+import pyarrow as pa
 import ray.data
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from metatrail.datasets.files.images import Preprocessing
-from metatrail.datasets.files.similarity import THUMBNAIL
-from metatrail.datasets.sharding.decoding import BATCH, Decoded, DecodeJob, decode
-
-BLOCK_BYTES = 8 * 2**20
-BLOCKS_PER_CORE = 4  # at least; so that no core idles for long at the end
+from metatrail.datasets.sharding import transfer
+from metatrail.datasets.sharding.batches import FILE_BYTES, SHARD_BYTES, Work, table_of, with_files
 
 
-def decoded_blocks(
-    jobs: Sequence[DecodeJob], preprocessing: Preprocessing, row_bytes: int
-) -> Iterator[tuple[int, Decoded]]:
-    """Blocks of rows as they get ready, each with the index of its first job. Ray must be up."""
-    node = ray.get_runtime_context().get_node_id()
-    cores = next(int(n["Resources"].get("CPU", 0)) for n in ray.nodes() if n["NodeID"] == node)
-    workers = max(cores, 1)
-    step = max(1, min(BLOCK_BYTES // row_bytes, len(jobs) // (workers * BLOCKS_PER_CORE)))
-    if preprocessing.get("backbone"):
-        step = BATCH  # whatever the number of cores, since rounding depends on the batch
-    shared = [ray.put(jobs[start : start + step]) for start in range(0, len(jobs), step)]
-
-    def work(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        for block in batch["id"]:
-            rows, marks, thumbnails, problems = decode(ray.get(shared[block]), preprocessing)
-            yield {
-                "start": [block * step],
-                "rows": [rows.tobytes()],
-                "marks": [marks.tobytes()],
-                "thumbnails": [thumbnails.tobytes()],
-                "problems": ["\0".join(problems)],
-            }
-
-    _keep_quiet()
-    blocks = ray.data.range(len(shared), override_num_blocks=len(shared)).map_batches(
-        work,
-        batch_size=1,
-        compute=ray.data.TaskPoolStrategy(size=min(workers, len(shared))),
-        num_cpus=min(cores, 1),  # a head node may offer no CPU at all
-        label_selector={"ray.io/node-id": node},  # the image files lie on this node alone
-    )
-    for block in blocks.iter_rows():
-        problems = block["problems"].split("\0") if block["problems"] else []
-        rows = np.frombuffer(block["rows"], np.uint8)
-        marks = np.frombuffer(block["marks"], np.uint64)
-        thumbnails = np.frombuffer(block["thumbnails"], THUMBNAIL)
-        yield block["start"], Decoded(rows, marks, thumbnails, problems)
+class Workers(NamedTuple):
+    most: int
+    gpu_share: float  # of each
+    alone: bool  # Ray has no node but the driver's
 
 
-def _keep_quiet() -> None:
-    context = ray.data.DataContext.get_current()
+class Decode:
+    def __init__(self, preprocessing: Preprocessing, driver_node: str, device: str) -> None:
+        self.preprocessing, self.driver_node, self.device = preprocessing, driver_node, device
+
+    def __call__(self, block: pa.Table) -> pa.Table:
+        preprocessing = transfer.backbone_here(self.preprocessing, self.driver_node)
+        return table_of(pickle.loads(block["batch"][0].as_py()), preprocessing, self.device)
+
+
+class Ticking(ExecutionCallback):
+    """Runs in Ray Data's own thread, while ours may wait for a node that never comes."""
+
+    tick: ClassVar[Callable[[], None]]
+
+    def on_execution_step(self, executor: Any) -> None:
+        Ticking.tick()
+
+
+def decoded(work: Work, workers: Workers, tick: Callable[[], None]) -> Iterator[pa.Table]:
+    """`tick` is called several times a second, and what it raises comes out here.
+
+    If a node is lost, Ray runs its batches again elsewhere.
+    """
+    node, batches = transfer.this_node(), work.batches(workers.most)
+    count = min(workers.most, len(batches))
+    each_block: dict[str, Any] = {"batch_format": "pyarrow"}
+    dataset: ray.data.Dataset = ray.data.from_arrow([_block(batch) for batch in batches])
+    _configure(dataset.context, count)
+    Ticking.tick = tick
+    if not workers.alone:
+        readers = ray.data.TaskPoolStrategy(size=min(count, 4))
+        dataset = dataset.map_batches(
+            _read, compute=readers, **each_block, **transfer.pinned_to(node)
+        )
+    arguments = (work.preprocessing, node, "cuda" if workers.gpu_share else "cpu")
+    if workers.gpu_share:  # actors load the backbone once, and leave the card empty when they end
+        dataset = dataset.map_batches(
+            Decode,
+            fn_constructor_args=arguments,
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=count),
+            batch_size=1,
+            num_cpus=1,
+            num_gpus=workers.gpu_share,
+            **each_block,
+        )
+    else:  # tasks leave their processes to the trials
+        decode, decoders = Decode(*arguments), ray.data.TaskPoolStrategy(size=count)
+        dataset = dataset.map_batches(decode.__call__, compute=decoders, num_cpus=1, **each_block)
+    yield from dataset.iter_batches(batch_size=None, prefetch_batches=0, **each_block)
+
+
+def _block(batch: Any) -> pa.Table:
+    return pa.table({"batch": pa.array([pickle.dumps(batch)], pa.large_binary())})
+
+
+def _read(block: pa.Table) -> pa.Table:
+    return _block(with_files(pickle.loads(block["batch"][0].as_py())))
+
+
+def _configure(context: ray.data.DataContext, workers: int) -> None:
     context.enable_progress_bars = False
     context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context.custom_execution_callback_classes = [Ticking]
+    # By default what waits to be decoded or written could take a sixth of every node's memory.
+    waiting = 2 * workers * (FILE_BYTES + SHARD_BYTES)
+    limits = ray.data.ExecutionResources.for_limits(object_store_memory=waiting)
+    context.execution_options.resource_limits = limits

@@ -5,7 +5,6 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from metatrail.datasets import catalog
 from metatrail.datasets.cache import free_bytes, mark
 from metatrail.datasets.contact_sheet import write_contact_sheet
 from metatrail.orchestrator.config.learners import LearnerConfig
@@ -46,12 +45,14 @@ def print_check(config: Config, console: Console) -> None:
         cells = (name, str(trials or "-"), duration(cost.final_seconds), duration(total))
         table.add_row(experiment.name, *map(Text, cells))
 
-    missing = sum(s.shard_bytes for s in surveys.values() if catalog.needs_ray(s, config.cache))
+    missing = capacity.missing_bytes(config, surveys.values())
     memory = capacity.fixed_bytes(surveys.values()) + workers * costs[-1].peak_bytes
     console.print("", table)
+    decoding = capacity.decoding_seconds(config, surveys.values()) / capacity.wanted_workers(config)
+    first = f", of which {duration(decoding)} to decode the images" if decoding >= 1 else ""
     say(
-        f"Time: about {duration(seconds / workers)} on {workers} cores of this CPU, from a "
-        "few steps on noise. Decoding comes on top, and so does the growth of osml and dpm."
+        f"Time: about {duration(decoding + seconds / workers)} on {workers} cores of this CPU"
+        f"{first}. That is from a few steps on noise; the growth of osml and dpm comes on top."
     )
     fewer = workers < capacity.wanted_workers(config)
     limit = f", which holds only {workers} trials at a time" if fewer else ""

@@ -57,7 +57,7 @@ def _classes(survey: Survey) -> int:
 
 def _images(survey: Survey, parts: Sequence[int]) -> int:
     """A picture counts once, however many turns or filters it is used under."""
-    jobs = survey.shard.jobs if survey.shard else []
+    jobs = survey.shards.jobs if survey.shards else []
     pictures = [number for number, job in enumerate(jobs) for _ in job.transforms]
     return len(
         {pictures[row] for each in survey.rows for part in parts for row in each.parts[part]}

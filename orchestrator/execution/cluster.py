@@ -11,6 +11,7 @@ from metatrail.orchestrator.config.overrides import without_credentials
 from metatrail.orchestrator.errors import Refusal
 
 CONNECT_SECONDS = 10
+MOST_PENDING = 64  # that ask for a worker at once; the autoscaler sizes the cluster by them
 
 
 def is_wanted() -> bool:
@@ -79,3 +80,31 @@ def has_gpus() -> bool:
 
     possible = state.get_max_resources_from_cluster_config() or {}
     return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))
+
+
+def cpus_without_more_gpus() -> int | None:
+    """The most that can be asked for before the autoscaler starts a GPU machine for its CPUs.
+
+    None if it could start none, or has nothing else to offer.
+    """
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    groups = list(config.node_group_configs) if config else []
+    if not any(each.resources.get("GPU") and each.max_count != each.min_count for each in groups):
+        return None
+    cpus = 0
+    for each in groups:
+        count = each.min_count if each.resources.get("GPU") else each.max_count
+        if count < 0:  # unlimited
+            return None
+        cpus += count * int(each.resources.get("CPU", 0))
+    return cpus or None
+
+
+def no_worker_came(needs: str, seconds: float) -> str:
+    return (
+        f"No worker with {needs} came within {seconds:g} s.\n"
+        "`ray status` and `ray monitor` say why. Run the command again to go on; "
+        "wait_seconds= waits longer, and gpus_per_trial=0 uses CPUs."
+    )

@@ -20,13 +20,14 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from metatrail.datasets.catalog import Data
+from metatrail.datasets.sharding import transfer
 from metatrail.orchestrator.errors import Refusal, SweepError
+from metatrail.orchestrator.execution import cluster
 from metatrail.orchestrator.execution.actor import TrialActor
 from metatrail.orchestrator.execution.placement import Machines
 from metatrail.orchestrator.execution.ray_patches import for_tune, patched
 from metatrail.orchestrator.search.plan import Plan
 
-MOST_PENDING = 64  # trials that ask for a worker at once; the autoscaler sizes the cluster by them
 SPARE_SECONDS = 60.0  # how long idle workers are kept for the next rung, before their nodes may go
 ALL = 1_000_000
 TUNE_SETTINGS = {
@@ -35,7 +36,7 @@ TUNE_SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # with it, an interrupted run looks like a finished one
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
-    "TUNE_MAX_PENDING_TRIALS_PG": str(MOST_PENDING),
+    "TUNE_MAX_PENDING_TRIALS_PG": str(cluster.MOST_PENDING),
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1000000000",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S_AUTOSCALER": "1000000000",
 }
@@ -178,12 +179,8 @@ class Watcher(tune.Callback):
         self.busy_at = now if self.actors else self.busy_at
         left = self.busy_at + self.settings.wait_seconds - now
         if left < 0:
-            needs, waited = self.machines.needs, self.settings.wait_seconds
-            raise (SweepError if self.most_at_once else Refusal)(
-                f"No worker with {needs} came within {waited:g} s.\n"
-                "`ray status` and `ray monitor` say why. Run the command again to go on; "
-                "wait_seconds= waits longer, and gpus_per_trial=0 uses CPUs."
-            )
+            cause = cluster.no_worker_came(self.machines.needs, self.settings.wait_seconds)
+            raise (SweepError if self.most_at_once else Refusal)(cause)
         self.tick(len(self.actors), left)
 
     def share_out_cores(self) -> None:
@@ -199,8 +196,10 @@ def run_plan(plan: Plan, data: dict[str, Data], machines: Machines, tick: Tick) 
     """Run until the plan is finished."""
     os.environ.update(TUNE_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    if not (machines.embedded or machines.share) and (cpus := cluster.cpus_without_more_gpus()):
+        machines = machines.at_most(cpus // machines.cpus)
     scheduler = StoringScheduler(PlanSearcher(plan, machines.workers))
-    trainable = tune.with_parameters(TrialActor, **data)
+    trainable = tune.with_parameters(TrialActor, data=data, driver_node=transfer.this_node())
     with patched(for_tune()), tempfile.TemporaryDirectory() as scratch, suppress(Finished):
         tune.run(
             tune.with_resources(trainable, {"cpu": machines.cpus, "gpu": machines.share}),

@@ -7,16 +7,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.filesize import decimal
+from threadpoolctl import threadpool_limits
 
-from metatrail.datasets import catalog
-from metatrail.datasets.cache import require_room
 from metatrail.datasets.catalog import Survey
+from metatrail.datasets.files import inventory
+from metatrail.datasets.sharding.batches import table_of
+from metatrail.datasets.sharding.decoding import BATCH, decode
+from metatrail.datasets.sharding.shards import Shards
 from metatrail.datasets.types import ImageClass
 from metatrail.orchestrator.config.schema import Config
 from metatrail.orchestrator.errors import Refusal, SweepError
@@ -27,6 +31,7 @@ from metatrail.orchestrator.search.plan import first_spec
 from metatrail.orchestrator.storage.schema import OnlineTraining, TrialSpec
 
 RAY_BYTES = 1_500_000_000  # Ray's own processes and the driver
+IMAGE_BYTES = 2_000  # what the driver knows of one
 IDLE_TRIAL_BYTES = 500_000_000  # a worker with PyTorch loaded
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 OUT_OF_MEMORY = 3  # the probe's exit code
@@ -55,20 +60,37 @@ def machine_bytes() -> int:
     return min(limits)
 
 
+def distinct_shards(surveys: Iterable[Survey]) -> list[Shards]:
+    """The experiments of a grid often share theirs."""
+    return list({each.shards.key: each.shards for each in surveys if each.shards}.values())
+
+
 def fixed_bytes(surveys: Iterable[Survey]) -> int:
-    return RAY_BYTES + sum(survey.shard_bytes for survey in surveys)
+    """Shards do not count: they are mapped, and the system drops their pages when it needs to."""
+    return RAY_BYTES + IMAGE_BYTES * sum(len(each.jobs) for each in distinct_shards(surveys))
+
+
+def missing_bytes(config: Config, surveys: Iterable[Survey]) -> int:
+    return sum(each.bytes_of(each.missing(config.cache)) for each in distinct_shards(surveys))
+
+
+def decoding_seconds(config: Config, surveys: Iterable[Survey]) -> float:
+    """On one core, for all that the cache lacks, from one batch of each data set."""
+    seconds = 0.0
+    for shards in distinct_shards(surveys):
+        if jobs := shards.missing(config.cache):
+            with threadpool_limits(1):
+                decode(jobs[:1], shards.preprocessing)  # loads the backbone
+                started = time.process_time()
+                table_of(jobs[:BATCH], shards.preprocessing)
+            seconds += (time.process_time() - started) * max(len(jobs) / BATCH, 1)
+    return seconds
 
 
 def check_data(config: Config, surveys: list[Survey]) -> None:
-    """Refuse data that could not be held, before it is decoded."""
-    if fixed_bytes(surveys) + IDLE_TRIAL_BYTES > machine_bytes():
-        raise Refusal(
-            f"The decoded images take {decimal(fixed_bytes(surveys) - RAY_BYTES)} of memory, and "
-            f"Ray and one trial {decimal(RAY_BYTES + IDLE_TRIAL_BYTES)} more. This machine has "
-            f"{decimal(machine_bytes())}.\nLower data.size, or use fewer images."
-        )
-    missing = [survey.shard_bytes for survey in surveys if catalog.needs_ray(survey, config.cache)]
-    require_room(config.cache, sum(missing), "The decoded data")
+    """Refuse data that could not be kept, before it is decoded."""
+    if missing := missing_bytes(config, surveys):
+        inventory.check_room(config.cache, missing, "The decoded data")
 
 
 def trials_that_fit(config: Config, surveys: dict[str, Survey]) -> int | None:
@@ -91,7 +113,7 @@ def runs_on_these_cpus(config: Config) -> bool:
 
 def wanted_workers(config: Config) -> int:
     cpus = local.usable_cpus()
-    return min(config.running.workers or cpus, cpus)
+    return 1 if config.running.workers == 0 else min(config.running.workers or cpus, cpus)
 
 
 def workers_for(config: Config, surveys: dict[str, Survey], costs: list[Cost]) -> int:
@@ -157,6 +179,6 @@ def too_large(surveys: dict[str, Survey]) -> Refusal:
     room = machine_bytes() - fixed_bytes(surveys.values())
     return Refusal(
         f"One trial needs more memory than the {decimal(room)} that this machine's "
-        f"{decimal(machine_bytes())} leave beside Ray and the images.\n"
+        f"{decimal(machine_bytes())} leave beside Ray.\n"
         "Lower data.size or network.width: memory grows with the width and the size squared."
     )

@@ -65,9 +65,12 @@ def survey_data(config: Config) -> dict[str, Survey]:
         Path(path).expanduser().resolve() if path else None
         for path in (config.running.data_root, config.running.images)
     )
-    surveys = {}
+    surveys: dict[str, Survey] = {}
+    alike: dict[str, Survey] = {}  # most points of a grid ask for the same
     for each in with_stages(config):
-        found = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+        if (asked := repr((each.data, each.kind))) not in alike:
+            alike[asked] = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+        found = alike[asked]
         found = found.shortened(each.most_tasks) if each.most_tasks else found
         check_depth(each.network, found.input_shape)
         surveys[each.name] = found

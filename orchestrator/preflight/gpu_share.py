@@ -48,7 +48,8 @@ def needed_bytes(config: Config, surveys: dict[str, Survey]) -> list[float]:
     """For each learner of each experiment."""
     needs = []
     for sample in samples(config, surveys):
-        data = surveys[sample.spec.experiment].shard_bytes
+        shards = surveys[sample.spec.experiment].shards
+        data = shards.nbytes if shards else 0
         try:
             tensors = tensor_bytes(sample)
         except Exception:  # a user's code may need values that the stand-in lacks

@@ -58,7 +58,7 @@ def test_features_equal_the_models_own_on_the_original_image(family, tmp_path, r
     write_classes(root, COUNTS, lambda name: noise(name, (60, 45)))
     surveyed = survey_folder(root, "online", cache, size=None, backbone=str(tmp_path / "tiny"))
     assert surveyed.input_shape == (16,) and "pretrained tiny" in surveyed.notes[0]
-    paths = [job.picture.path for job in surveyed.shard.jobs]
+    paths = [job.picture.path for job in surveyed.shards.jobs]
     frames = processor([Image.open(path) for path in paths], return_tensors="pt").pixel_values
     features = load_without_ray(surveyed, cache).inputs
     assert features.dtype == np.float32

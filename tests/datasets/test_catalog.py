@@ -1,4 +1,3 @@
-import pickle
 import shutil
 import subprocess
 import sys
@@ -9,11 +8,9 @@ from PIL import Image
 from sample_data import encoded, load_without_ray, noise, survey_folder, write, write_classes
 
 from metatrail.datasets import catalog
-from metatrail.datasets.catalog import load, needs_ray, survey
+from metatrail.datasets.catalog import survey
 from metatrail.datasets.contact_sheet import write_contact_sheet
 from metatrail.datasets.files import duplicates
-from metatrail.datasets.sharding import shards
-from metatrail.datasets.sharding.decoding import decode, read_inputs
 from metatrail.datasets.specs import DataError, DataSpec
 
 COUNTS = dict.fromkeys("abcdef", 6)
@@ -133,68 +130,6 @@ def test_settings_that_the_data_cannot_meet_are_refused(
 def test_a_source_that_does_not_suit_is_refused(source, message, root, cache):
     with pytest.raises(DataError, match=message):
         survey(DataSpec(source=source), "online", None, root, cache)
-
-
-def test_blocks_are_placed_by_index_in_any_order(root, cache):
-    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
-    shard = surveyed.shard
-    blocks = [(i, decode(shard.jobs[i : i + 10], shard.preprocessing)) for i in (20, 30, 0, 10)]
-    shard.write(shard.path(cache), blocks)
-    data = load(surveyed, cache)
-    assert not data.inputs.flags.writeable
-    assert shard.path(cache).stat().st_size == surveyed.shard_bytes
-    for each in pickle.loads(pickle.dumps(data)).classes:
-        expected = read_inputs(list((root / each.name).iterdir()), surveyed.preprocessing)
-        found = {data.inputs[row].tobytes() for part in each.parts for row in part}
-        assert found == {image.tobytes() for image in expected}
-
-
-def test_a_file_that_changes_after_the_survey_is_not_cached(root, cache):
-    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
-    write(root / "a/0.png", noise("edited", (9, 9)))
-    with pytest.raises(DataError, match="changed"):
-        load_without_ray(surveyed, cache)
-    assert needs_ray(surveyed, cache)
-
-
-@pytest.mark.ray
-def test_ray_gives_the_rows_of_a_plain_loop_and_rebuilds_a_bad_shard(embedded_ray, root, cache):
-    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
-    expected = decode(surveyed.shard.jobs, surveyed.preprocessing).rows
-    path = surveyed.shard.path(cache)
-    for damage in (lambda good: good[:-9], lambda good: bytes([good[0] ^ 1]) + good[1:]):
-        assert needs_ray(surveyed, cache)
-        assert np.array_equal(load(surveyed, cache).inputs, expected)
-        assert not needs_ray(surveyed, cache)
-        path.write_bytes(damage(path.read_bytes()))
-    assert needs_ray(surveyed, cache)
-
-
-@pytest.mark.ray
-def test_damage_that_only_decoding_shows_is_named_and_not_cached(embedded_ray, root, cache):
-    whole = encoded(noise("damaged", (64, 64)))
-    write(write_classes(root, COUNTS) / "a/damaged.png", whole[:200] + whole[-12:])
-    surveyed = survey(DataSpec(source="folder", size=8), "online", None, root, cache)
-    for look in (surveyed.shard.load, surveyed.shard.thumbnails):
-        with pytest.raises(DataError, match=r"\(1\).*damaged\.png"):
-            look(cache)
-    assert [path for path in cache.glob("shards/[!.]*") if path.suffix != ".lock"] == []
-
-
-@pytest.mark.ray
-def test_sharding_leaves_the_thumbnails_that_check_would_decode(embedded_ray, root, cache):
-    shard = survey_folder(write_classes(root, COUNTS), "online", cache / "check").shard
-    shard.load(cache / "run")
-    assert np.array_equal(*(shard.cached_thumbnails(cache / each) for each in ("check", "run")))
-
-
-def test_a_shard_that_other_code_decoded_is_not_used(root, cache, monkeypatch):
-    surveyed = survey_folder(write_classes(root, COUNTS), "online", cache)
-    load_without_ray(surveyed, cache)
-    monkeypatch.setattr(shards, "decoder_hash", lambda: "changed")
-    shards._is_sound.cache_clear()
-    assert needs_ray(surveyed, cache)
-    assert surveyed.shard.cached_thumbnails(cache) is None
 
 
 @pytest.mark.parametrize("kind", ["online", "few_shot"])

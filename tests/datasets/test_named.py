@@ -24,7 +24,7 @@ def named(source, root, cache, **settings):
 
 
 def pictures(surveyed):
-    return [job.picture for job in surveyed.shard.jobs for _ in job.transforms]
+    return [job.picture for job in surveyed.shards.jobs for _ in job.transforms]
 
 
 def class_counts(surveyed):
@@ -174,7 +174,7 @@ def test_no_filter_trains_on_an_image_that_another_tests_on(root, cache, monkeyp
     surveyed = named("filtered_mini_imagenet", root, cache, size=8)
     assert_no_image_in_two_parts(surveyed)
     assert {tuple(map(len, each.parts)) for each in surveyed.rows} == {(64, 16, 20)}
-    assert len(surveyed.shard.jobs) == 300 + 100
+    assert len(surveyed.shards.jobs) == 300 + 100
     data = load_without_ray(surveyed, cache)
     assert data.classes == surveyed.rows
     assert all(data.inputs[c.test].max() <= 217 for c in data.classes if c.domain == "night")

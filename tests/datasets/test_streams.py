@@ -99,7 +99,7 @@ def test_the_demo_stream_has_each_real_digit_in_one_task_under_its_label(cache):
     assert all(task.name.split("/")[1] == task.domain for task in tasks)
     sides = [side for task in tasks for side in (task.train, task.held_out)]
     numbers = [
-        int(surveyed.shard.jobs[row].picture.path.split()[1]) for s in sides for row in s.rows
+        int(surveyed.shards.jobs[row].picture.path.split()[1]) for s in sides for row in s.rows
     ]
     assert len(set(numbers)) == 12 * 140
     assert np.array_equal(load_digits().target[numbers], np.concatenate([s.labels for s in sides]))

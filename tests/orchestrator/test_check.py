@@ -59,7 +59,7 @@ def test_list_names_every_learner_with_its_rates(capsys):
     with pytest.raises(SystemExit):
         main(["list"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert any(line.startswith("osml beta1 beta2 beta3 beta4 beta5") for line in lines)
+    assert any(line.startswith("osml beta3 beta4 beta5 beta1 beta2") for line in lines)
     assert any(line.startswith("hml_no_omega alpha beta hml") for line in lines)
 
 

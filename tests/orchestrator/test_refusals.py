@@ -53,7 +53,7 @@ def test_only_images_that_are_shrunk_are_said_to_be(size, shrunk, places, monkey
 
 @pytest.mark.parametrize(
     ("command", "gigabytes", "says"),
-    [("check", 2.1, "One trial needs"), ("run", 2.1, "One trial needs"), ("run", 2, "The decoded")],
+    [("check", 2.1, "One trial needs"), ("run", 2.1, "One trial needs")],
 )
 def test_what_does_not_fit_in_memory_is_refused(
     command, gigabytes, says, places, monkeypatch, capsys, tmp_path

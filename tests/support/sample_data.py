@@ -2,14 +2,13 @@
 
 import io
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from metatrail.datasets.cache import locked
 from metatrail.datasets.catalog import load, screened, survey
-from metatrail.datasets.sharding.decoding import decode
 from metatrail.datasets.specs import DataSpec
 from metatrail.datasets.types import Data, ImageClass
 
@@ -57,11 +56,9 @@ def survey_folder(images, kind, cache, **settings):
 
 
 def load_without_ray(surveyed, cache):
-    """Fill the cache in this process, so that `load` or a sweep finds it there."""
-    if shard := surveyed.shard:
-        with locked(shard.path(cache)):
-            shard.write(shard.path(cache), [(0, decode(shard.jobs, shard.preprocessing))])
-    return load(surveyed, cache)
+    """With the inputs as one array."""
+    data = load(surveyed, cache)
+    return replace(data, inputs=np.asarray(data.inputs))
 
 
 def numbered_classes(counts):
@@ -75,3 +72,10 @@ def numbered_classes(counts):
     array = np.array(inputs, np.float32)
     array.flags.writeable = False
     return Data(array, classes)
+
+
+def by_ray(workers=2, alone=True, gpu_share=0):
+    """The decoder of a sweep. Ray must be up."""
+    from metatrail.datasets.sharding.pipeline import Workers, decoded
+
+    return lambda work: decoded(work, Workers(workers, gpu_share, alone), tick=lambda: None)

@@ -6,8 +6,6 @@ from rich.console import Console
 from toy_problems import drive
 
 from metatrail.datasets import catalog
-from metatrail.datasets.sharding.decoding import decode
-from metatrail.datasets.sharding.shards import Shard
 from metatrail.orchestrator import sweep
 from metatrail.orchestrator.config import loading
 from metatrail.orchestrator.trial.worker import work
@@ -31,6 +29,6 @@ def run_here(monkeypatch, *overrides, stop_after=None):
 
     monkeypatch.setattr(sweep, "train", train)
     monkeypatch.setattr(sweep, "machines", nullcontext)
-    monkeypatch.setattr(Shard, "blocks", lambda self: [(0, decode(self.jobs, self.preprocessing))])
+    monkeypatch.setattr(sweep, "shard", lambda *_: None)
     assert sweep.run_sweep(loading.load(overrides), Console(width=200))
     return started

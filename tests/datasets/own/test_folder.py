@@ -17,7 +17,7 @@ def names(surveyed, part="train"):
 def folders(surveyed, part):
     """The folders, two levels above the files, that a part's images come from."""
     rows = [row for each in surveyed.rows for row in getattr(each, part)]
-    return {surveyed.shard.jobs[row].picture.path.split("/")[-3] for row in rows}
+    return {surveyed.shards.jobs[row].picture.path.split("/")[-3] for row in rows}
 
 
 @pytest.mark.parametrize("format", ["zip", "tar", "gztar"])

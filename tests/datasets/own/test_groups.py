@@ -30,7 +30,7 @@ def sides(surveyed):
     for each in surveyed.rows:
         for part, rows in enumerate(each.parts):
             for row in rows:
-                found[surveyed.shard.jobs[row].picture.path.split("/")[-1].split("_")[0]].add(part)
+                found[surveyed.shards.jobs[row].picture.path.split("/")[-1].split("_")[0]].add(part)
     return Counter(map(len, found.values()))
 
 

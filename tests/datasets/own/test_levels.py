@@ -66,7 +66,7 @@ def collection(root, save):
 def test_a_deep_collection_equals_its_8_bit_form_in_shards_and_in_predictions(kind, root, cache):
     files = collection(root, DEEP[kind])
     surveyed = survey_folder(root, "online", cache)
-    right = np.array([files[root / job.picture.path] for job in surveyed.shard.jobs])[..., None]
+    right = np.array([files[root / job.picture.path] for job in surveyed.shards.jobs])[..., None]
     assert np.abs(load_without_ray(surveyed, cache).inputs - right).max() <= 1
     dim = root / "dim/0.tif"
     assert np.abs(read_inputs([dim], surveyed.preprocessing)[0, ..., 0] - files[dim]).max() <= 1

@@ -50,7 +50,7 @@ def groups_of(images):
 
 def files(surveyed, part=None):
     rows = (row for c in surveyed.rows for rows in c.parts[slice(*part or [3])] for row in rows)
-    return sorted("/".join(surveyed.shard.jobs[row].picture.path.split("/")[-2:]) for row in rows)
+    return sorted("/".join(surveyed.shards.jobs[row].picture.path.split("/")[-2:]) for row in rows)
 
 
 @pytest.mark.parametrize("kind", ["online", "few_shot"])
