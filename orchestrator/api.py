@@ -47,10 +47,11 @@ def results(out: str | os.PathLike[str]) -> "DataFrame":
     """The rows of a sweep's summary.csv."""
     from pandas import DataFrame
 
-    from metatrail.orchestrator.report.summary import Row, summary_rows
+    from metatrail.orchestrator.report.summary import Row, summary_columns, summary_rows
     from metatrail.orchestrator.storage.store import Store
 
-    return DataFrame(summary_rows(Store(os.fspath(out))), columns=Row._fields)
+    store = Store(os.fspath(out))
+    return DataFrame(summary_rows(store), columns=Row._fields)[[*summary_columns(store)]]
 
 
 def as_typed(value: Any) -> str:

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from metatrail.datasets.files.archives import short_hash
-from metatrail.orchestrator.report.analysis import comparisons
+from metatrail.orchestrator.report.analysis import comparisons, unique
 from metatrail.orchestrator.report.page import report_files
 from metatrail.orchestrator.report.summary import write_summary
 from metatrail.orchestrator.storage.model_folder import is_export_of, read_card
@@ -22,19 +22,25 @@ class Handover:
         self.old = store.sweep() if store.has_sweep() else None
         found = comparisons(store) if self.old else []
         self.results = [outcome for each in found for outcome in each.outcomes if outcome.finals]
+        self.shown = {  # the trial behind each of its models
+            each.experiment.model_name(outcome.learner): outcome.finals[0]
+            for each in found
+            for outcome in each.outcomes
+            if outcome.finals
+        }
         # Named by its results, so that going back and forth between two sweeps makes two copies.
         runs = [(trial.id, trial.created_ms) for each in self.results for trial in each.finals]
         self.archive = f"{FOLDER}/{self.old and self.old.name}-{short_hash(repr(runs))[:10]}"
 
     def displaces_results(self, new: Sweep) -> bool:
-        kept = [study.finals for study in new.studies if not self.redone.keys() & study.finals]
-        return any(each.study.finals not in kept for each in self.results)
+        kept = {(*s.finals,) for s in new.studies if not self.redone.keys() & s.finals}
+        return any((*each.study.finals,) not in kept for each in self.results)
 
     def notice(self, new: Sweep) -> list[str]:
         lines, place = [], self.store.place
         if self.old and self.displaces_results(new):
-            learners = ", ".join(each.learner for each in self.results)
-            data = ", ".join(each.data or each.name for each in self.old.experiments)
+            learners = ", ".join(unique(each.learner for each in self.results))
+            data = ", ".join(unique(each.data or each.name for each in self.old.experiments))
             lines.append(
                 f"{place} shows other results ({learners} on {data}). They are set aside in "
                 f"{place}/{self.archive}."
@@ -91,8 +97,7 @@ class Handover:
     def _stray_models(self, new: Sweep) -> dict[str, str]:
         """Earlier sweeps' exports, and anything that lies where this sweep exports."""
         store, moves = self.store, {}
-        studies = {study.learner: study for study in new.studies}
-        shown = {each.learner: each.finals[0] for each in self.results}
+        studies = new.models
         for path in sorted(store.folder.glob("models/[!.]*")):
             if study := studies.get(path.name):
                 first = next((x for x in study.finals[:1] if x not in self.redone), None)
@@ -103,7 +108,7 @@ class Handover:
             content = _contents(path)
             target = f"{self.archive}/models/{path.name}"
             taken = (store.folder / target).exists() and _contents(store.folder / target) != content
-            own = self.displaces_results(new) and is_export_of(path, shown.get(path.name))
+            own = self.displaces_results(new) and is_export_of(path, self.shown.get(path.name))
             if taken or not own:
                 target = f"{FOLDER}/models/{path.name}-{content}"
             moves[f"models/{path.name}"] = target
@@ -111,7 +116,7 @@ class Handover:
 
     def _is_export(self, path: Path) -> bool:
         card = read_card(path)
-        if card is None or card.spec.learner.name != path.name:
+        if card is None or path.name not in (card.spec.learner.name, *self.shown):
             return False
         return (card.exported or card.format == 1) and card.trial in self.store.trial_ids()
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 
 from rich.console import Console
@@ -16,6 +17,7 @@ from metatrail.orchestrator.execution.placement import Machines, machines
 from metatrail.orchestrator.execution.progress import ProgressDisplay
 from metatrail.orchestrator.execution.sharding import shard
 from metatrail.orchestrator.preflight import capacity, checks
+from metatrail.orchestrator.report.analysis import unique
 from metatrail.orchestrator.report.page import write_report
 from metatrail.orchestrator.report.summary import print_results, write_summary
 from metatrail.orchestrator.search.plan import Plan, StudyPlan
@@ -25,7 +27,7 @@ from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking.tracker import Tracker
 
 StartRay = Callable[[], Machines]
-"""Starts Ray when it is first called. A finished sweep never calls it."""
+"""Starts Ray when it is first called, unless `workers=0`. A finished sweep never calls it."""
 
 
 def run_sweep(config: Config, console: Console) -> bool:
@@ -45,14 +47,17 @@ def run_sweep(config: Config, console: Console) -> bool:
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         checks.check_folder(store)  # it may have changed before the lock was ours
         surveys = {name: screened(s, config, start_ray, console) for name, s in surveys.items()}
-        say(*(line for each in surveys.values() if each.listing.own for line in each.account))
+        say(*unique(line for x in surveys.values() if x.listing.own for line in x.account))
         handover = Handover(store, redone=checks.settle_code_changes(config, surveys, store))
         plan = Plan(config, surveys, TrialQueue(store, config.running, handover.redone))
         plan.advance()
-        say(*(each.description for each in config.experiments), *handover.notice(plan.sweep))
+        say(*unique(replace(each, grid={}).description for each in config.experiments))
+        say(*handover.notice(plan.sweep))
         if plan.sweep.tracking_uri:
             say(f"MLflow's runs go to {plan.sweep.tracking_uri}.")
-        with Tracker(store, config.running.tracking_uri, waiting=True) as tracker:
+        # Beside trials in this process, its thread would show in their profiles and their output.
+        uri, at_the_end = config.running.tracking_uri, config.running.workers == 0
+        with Tracker(store, uri, waiting=True, only_at_the_end=at_the_end) as tracker:
             plan.queue.on_saved, plan.on_changed = tracker.notify, tracker.notify_sweep
             plan.on_shown = partial(handover.show, plan.sweep)
             # Earlier results keep their place until a trial starts, so a false start costs nothing.
@@ -65,9 +70,10 @@ def run_sweep(config: Config, console: Console) -> bool:
                 plan.queue.pause_all()
                 write_summary(store)
             say(*handover.clear_models(plan.sweep))
-            for study in plan.studies:
+            for name, study in zip(plan.sweep.models, plan.studies, strict=True):
                 if not study.study.problem:
-                    export(study, surveys[study.experiment.name], config, start_ray, console)
+                    survey = surveys[study.experiment.name]
+                    export(study, f"models/{name}", survey, config, start_ray, console)
             ray.close()
             write_report(store)
     print_results(store, console)
@@ -102,22 +108,30 @@ def train(
     with ProgressDisplay(plan, console) as display:
         display.say(f"Sweep {config.name} in {plan.queue.store.place}; Ctrl-C pauses it.")
         found = start_ray().at_most(fitting)
-        if found.share and not config.running.gpus_per_trial:
+        if found.share and found.workers != 0 and not config.running.gpus_per_trial:
             from metatrail.orchestrator.preflight.gpu_share import with_fitting_share
 
             found = with_fitting_share(found, config, surveys)
         display.say(found.description)
         data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
         found.warm_up(plan.queue.count_waiting())
-        from metatrail.orchestrator.execution.tune import run_plan
+        if found.workers == 0:
+            from metatrail.orchestrator.execution.in_process import run_plan
+        else:
+            from metatrail.orchestrator.execution.tune import run_plan
 
         run_plan(plan, data, found, display.tick)
 
 
 def export(
-    study: StudyPlan, survey: Survey, config: Config, start_ray: StartRay, console: Console
+    study: StudyPlan,
+    name: str,
+    survey: Survey,
+    config: Config,
+    start_ray: StartRay,
+    console: Console,
 ) -> None:
-    store, name = study.queue.store, f"models/{study.study.learner}"
+    store = study.queue.store
     card = read_card(store.folder / name)
     replayed = [store.folder / REPLAY / file for file in card.replay if file] if card else []
     whole = is_export_of(store.folder / name, study.finals[0].trial)

@@ -14,6 +14,7 @@ from metatrail.orchestrator.execution.progress import duration
 from metatrail.orchestrator.preflight import capacity, checks
 from metatrail.orchestrator.preflight.dry_run import checked_surveys
 from metatrail.orchestrator.search import searchers
+from metatrail.orchestrator.storage.schema import as_file_name
 from metatrail.orchestrator.storage.store import Store
 
 
@@ -27,7 +28,7 @@ def print_check(config: Config, console: Console) -> None:
         for line in (*survey.account, *survey.facts, *survey.notes):
             say(f"  {line}")
         mark(store.folder)
-        write_contact_sheet(survey, sheet := store.folder / f"samples-{name}.png")
+        write_contact_sheet(survey, sheet := store.folder / f"samples-{as_file_name(name)}.png")
         say(f"  Sample tasks: {sheet}")
 
     costs = capacity.measured(config, surveys)
@@ -43,7 +44,7 @@ def print_check(config: Config, console: Console) -> None:
         seconds, disk = seconds + total, disk + (experiment.seeds + 2) * cost.state_bytes
         name = "(pre-training)" if is_stage else learner.spec.name
         cells = (name, str(trials or "-"), duration(cost.final_seconds), duration(total))
-        table.add_row(experiment.name, *map(Text, cells))
+        table.add_row(Text(experiment.name), *map(Text, cells))
 
     missing = capacity.missing_bytes(config, surveys.values())
     memory = capacity.fixed_bytes(surveys.values()) + workers * costs[-1].peak_bytes

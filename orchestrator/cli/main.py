@@ -23,6 +23,9 @@ app = typer.Typer(
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
 ]
+Multirun = Annotated[
+    bool, typer.Option("-m", "--multirun", help="Take KEY=A,B as an axis of a grid.")
+]
 Out = Annotated[str, typer.Argument(metavar="OUT", help="The sweep's folder.")]
 
 
@@ -30,8 +33,12 @@ def console() -> Console:
     return Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 
 
+def arguments_of(overrides: list[str] | None, multirun: bool) -> list[str]:
+    return [*["-m"] * multirun, *(overrides or [])]
+
+
 @app.command()
-def run(overrides: Overrides = None) -> None:
+def run(overrides: Overrides = None, multirun: Multirun = False) -> None:
     """Start a sweep, or resume it.
 
     For example: experiment=omniglot learners=[hml,maml] budget=quick search.trials=8 seeds=3
@@ -39,7 +46,7 @@ def run(overrides: Overrides = None) -> None:
     """
     from metatrail.orchestrator.config.loading import load
 
-    config = load(overrides or [])
+    config = load(arguments_of(overrides, multirun))
     from metatrail.orchestrator.sweep import run_sweep
 
     if not run_sweep(config, console()):
@@ -49,6 +56,7 @@ def run(overrides: Overrides = None) -> None:
 @app.command()
 def check(
     overrides: Overrides = None,
+    multirun: Multirun = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the counts and problems for a script.")
     ] = False,
@@ -57,26 +65,26 @@ def check(
     if as_json:
         from metatrail.orchestrator.cli.check_json import findings
 
-        found = findings(overrides or [])
+        found = findings(arguments_of(overrides, multirun))
         typer.echo(json.dumps(found, indent=1))
         if found["problems"]:
             raise Refusal(found["problems"][0])
         return
     from metatrail.orchestrator.config.loading import load
 
-    config = load(overrides or [])
+    config = load(arguments_of(overrides, multirun))
     from metatrail.orchestrator.cli.check import print_check
 
     print_check(config, console())
 
 
 @app.command("config")
-def show_config(overrides: Overrides = None) -> None:
+def show_config(overrides: Overrides = None, multirun: Multirun = False) -> None:
     """Print each value that the trials would get, and where it came from."""
     from metatrail.orchestrator.cli.show_config import print_config
     from metatrail.orchestrator.config.loading import load
 
-    print_config(load(overrides or []), console())
+    print_config(load(arguments_of(overrides, multirun)), console())
 
 
 @app.command("list")

@@ -17,11 +17,11 @@ def print_status(store: Store, console: Console) -> None:
     for experiment in sweep.experiments:
         if experiment.stage:
             stage = tally([store.trial(experiment.stage)], driven)
-            table.add_row(experiment.name, "(pre-training)", "", stage)
+            table.add_row(Text(experiment.title), "(pre-training)", "", stage)
         for study in experiment.studies:
             search, finals = ([store.trial(t) for t in ids] for ids in (study.search, study.finals))
             unfinished |= not is_finished(study, finals)
-            cells = (experiment.name, study.learner, tally(search, driven), tally(finals, driven))
+            cells = (experiment.title, study.learner, tally(search, driven), tally(finals, driven))
             table.add_row(*map(Text, cells))
     paused = "paused; run the same command again to go on"
     state = "running" if driven else paused if unfinished else "finished"

@@ -77,7 +77,7 @@ def experiment(groups: Groups, entries: list[str], users: list[Layer]) -> Experi
                 "classes. Leave it out of learners=."
             )
     found = ExperimentConfig(
-        name=name,
+        stem=name,
         kind=kind,
         note=tree["note"],
         seeds=validated(Repeats, {"seeds": tree["seeds"]}, "").seeds,

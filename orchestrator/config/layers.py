@@ -17,7 +17,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
 
-from metatrail.orchestrator.config.overrides import Nested, merge, nest, read_file
+from metatrail.orchestrator.config.overrides import Nested, grid_advice, merge, nest, read_file
 from metatrail.orchestrator.errors import Refusal, nearest
 
 FOLDER = files("metatrail.configs")
@@ -38,7 +38,9 @@ def choices(group: str) -> list[str]:
 
 def check_choice(group: str, name: str) -> None:
     if name not in choices(group):
-        raise Refusal(f"No {group} is called {name}. {nearest(name, choices(group))}")
+        several = re.findall(r"[\w.-]+", name) if group in GROUPS and "," in name else []
+        advice = grid_advice(group, several).strip() or nearest(name, choices(group))
+        raise Refusal(f"No {group} is called {name}. {advice}")
 
 
 def is_file(experiment: str) -> bool:

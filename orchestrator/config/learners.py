@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from metatrail.orchestrator.config.layers import Layer, check_choice, packaged
-from metatrail.orchestrator.config.overrides import Nested, merge
+from metatrail.orchestrator.config.overrides import Nested, grid_advice, merge
 from metatrail.orchestrator.config.own_learner import describe_file, is_file
 from metatrail.orchestrator.errors import Refusal, nearest
 from metatrail.orchestrator.storage.schema import LearnerSpec, Options, Range
@@ -169,7 +169,8 @@ def checked(key: str, value: Any, default: Any) -> Any:
     if isinstance(default, float) and type(value) is int:
         value = float(value)
     if type(value) is not type(default) or (type(value) is float and math.isnan(value)):
-        raise Refusal(f"{key} must be {TYPE_NAMES.get(type(default))}, not {value!r}.")
+        wanted = TYPE_NAMES.get(type(default))
+        raise Refusal(f"{key} must be {wanted}, not {value!r}.{grid_advice(key, value)}")
     return value
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from metatrail.orchestrator.config import learners
+from metatrail.orchestrator.config import grid, learners
 from metatrail.orchestrator.config.cluster_defaults import cluster_defaults
 from metatrail.orchestrator.config.experiment import Groups, experiment
 from metatrail.orchestrator.config.keys import (
@@ -25,22 +25,48 @@ from metatrail.orchestrator.config.overrides import (
     COMMAND_LINE,
     Flat,
     flatten,
+    full_key,
     interpolated,
     merge,
     nest,
     parse,
     without_credentials,
 )
-from metatrail.orchestrator.config.schema import Config, Running, validated
+from metatrail.orchestrator.config.schema import Config, ExperimentConfig, Running, validated
 from metatrail.orchestrator.config.tracking_uri import (
     absolute_uri,
     from_environment,
     is_database_in,
 )
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.storage.schema import GridCell
 
 
 def load(arguments: Sequence[str]) -> Config:
+    """With `-m` among the arguments, each cell of the grid brings its experiments."""
+    settings = [argument for argument in arguments if argument not in grid.FLAGS]
+    configs = [load_cell(settings, cell) for cell in grid.cells_of(arguments)]
+    for key in Running.model_fields:
+        if len({getattr(each.running, key) for each in configs}) > 1:
+            raise Refusal(
+                f"{key} has one value for a whole sweep, so it cannot be an axis. Run a sweep for "
+                "each value, with its own out=, and compare them with `metatrail report A B`."
+            )
+    typed = (argument.partition("=") for argument in arguments)
+    experiments = {each.name: each for config in configs for each in config.experiments}
+    return replace(
+        configs[0],
+        name="-".join(dict.fromkeys(each.name for each in configs)),
+        budget=",".join(dict.fromkeys(each.budget for each in configs)),
+        overrides=[key + equals + without_credentials(value) for key, equals, value in typed],
+        experiments=list(experiments.values()),
+    )
+
+
+def load_cell(arguments: Sequence[str], cell: GridCell) -> Config:
+    axes = set(map(full_key, cell))
+    arguments = [each for each in arguments if full_key(each.partition("=")[0]) not in axes]
+    arguments += [f"{key}={value}" for key, value in cell.items()]
     given = {"environment": from_environment(), **cluster_defaults(), **parse(arguments)}
     wide, sources = command_wide(given)
     groups = {group: str(wide.pop(group)) for group in GROUPS if group in wide}
@@ -67,13 +93,19 @@ def load(arguments: Sequence[str]) -> Config:
             source: {k: x for k, x in flat.items() if k in keys} for source, flat in given.items()
         }
         users = [Layer(source, nest(flat), is_users=True) for source, flat in own.items()]
-        experiments.append(experiment(part, lineup, users))
-    typed = (argument.partition("=") for argument in arguments)
-    shown = [f"{key}={without_credentials(value)}" for key, _, value in typed]
-    config = Config(names["experiment"], names["budget"], shown, running, sources, experiments)
+        experiments.append(in_cell(experiment(part, lineup, users), cell, keys))
+    config = Config(names["experiment"], names["budget"], [], running, sources, experiments)
     if is_database_in(running.tracking_uri, config.out):
         return replace(config, running=running.model_copy(update={"tracking_uri": None}))
     return config
+
+
+def in_cell(found: ExperimentConfig, cell: GridCell, keys: set[str]) -> ExperimentConfig:
+    """Without the axes that only the command's other experiments have, so that it runs once."""
+    known = {*keys, *(key.rpartition(".")[0] for key in keys), *GROUPS, "config"}
+    own = {key: value for key, value in cell.items() if full_key(key) in known}
+    stage = found.pretraining and replace(found.pretraining, grid=own)
+    return replace(found, grid=own, pretraining=stage)
 
 
 def command_wide(given: dict[str, Flat]) -> tuple[Flat, dict[str, str]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +25,11 @@ DATA_NAMES = {
 }
 VERBATIM = {"out", "data_root", "images", "cache", "tracking_uri", "config", "experiment"}
 SHORT_FORMS = {name: f"data.{name}" for name in ("samples", "ways", "shots", "backbone")}
+LISTS = ("test_ways", "test_shots", "sample_ladder", "rungs", ".values")  # how such keys end
+
+
+def full_key(typed: str) -> str:
+    return SHORT_FORMS.get(typed.lstrip("+"), typed.lstrip("+"))
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Flat]:
@@ -31,8 +37,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Flat]:
     parser = OverridesParser.create()
     given: Flat = {}
     for argument in arguments:
-        key, equals, text = argument.partition("=")
-        key = SHORT_FORMS.get(key.lstrip("+"), key.lstrip("+"))
+        typed, equals, text = argument.partition("=")
+        key = full_key(typed)
         if not (equals and key):
             raise Refusal(f"Expected KEY=VALUE, got {argument!r}. Lists take no spaces: [a,b].")
         if not text:
@@ -46,7 +52,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Flat]:
                 name.strip(" '\"") for name in text.strip("[]").split(",") if name.strip()
             ]
         else:
-            given |= flatten({key: parse_value(parser, key, text)})
+            given |= flatten({key: parse_value(parser, typed, text)})
     file = given.pop("config", None)
     return ({file: read_file(Path(file).expanduser())} if file else {}) | {COMMAND_LINE: given}
 
@@ -61,17 +67,32 @@ def parse_name(key: str, text: str) -> str | list[str]:
     return text
 
 
-def parse_value(parser: OverridesParser, key: str, text: str) -> Any:
+def parsed(parser: OverridesParser, key: str, text: str) -> Override:
     try:
-        override = parser.parse_override(f"key={text}")
+        return parser.parse_override(f"key={text}")
     except HydraException:
         raise Refusal(f"Cannot read the value of {key}={text}. Lists take no spaces.") from None
+
+
+def parse_value(parser: OverridesParser, key: str, text: str) -> Any:
+    override = parsed(parser, key, text)
     if override.is_sweep_override():
-        raise Refusal(
-            f"{key}={text} has several values. For a list, write [{text}]; to search, set a space, "
-            "as in learner.maml.space.alpha.values=[0.01,0.1]."
-        )
+        raise several_values(key, text)
     return override.value()
+
+
+def several_values(key: str, text: str) -> Refusal:
+    if key.endswith(LISTS) and "[" not in text:
+        each = ",".join(f"[{value}]" for value in text.split(","))
+        return Refusal(f"{key} is a list. Write {key}=[{text}], or for a grid -m {key}={each}.")
+    return Refusal(f"{key}={text} has several values. To run each of them, add -m.")
+
+
+def grid_advice(key: str, value: Any) -> str:
+    """For a list that stands where one value belongs."""
+    if not (isinstance(value, list) and value[1:]) or key.endswith(LISTS):
+        return ""
+    return f" To run each of them, write -m {key}={','.join(map(str, value))}."
 
 
 def read_file(path: Path) -> Flat:

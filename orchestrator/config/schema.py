@@ -1,6 +1,6 @@
 """What a checked config holds. The sections that a trial stores are in storage/schema.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -9,8 +9,15 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from metatrail.datasets.cache import default_cache
 from metatrail.datasets.specs import DataSpec, Kind
 from metatrail.orchestrator.config.learners import LearnerConfig
+from metatrail.orchestrator.config.overrides import grid_advice
 from metatrail.orchestrator.errors import Refusal
-from metatrail.orchestrator.storage.schema import FewShotTraining, NetworkSpec, OnlineTraining
+from metatrail.orchestrator.storage.schema import (
+    FewShotTraining,
+    GridCell,
+    NetworkSpec,
+    OnlineTraining,
+    title_of,
+)
 
 MOST_TRIALS, MOST_SEEDS = 10_000, 1_000
 Model = TypeVar("Model", bound=BaseModel)
@@ -44,7 +51,7 @@ class Running(Section):
     gpus_per_trial: Annotated[float, Field(ge=0, le=1)] | None = None
     gpu_gib: PositiveFloat | None = None
     cpus_per_trial: Annotated[int, Field(ge=1)] | None = None
-    workers: Annotated[int, Field(ge=1)] | None = None
+    workers: NonNegativeInt | None = None  # 0: trials run in the driver's process
     checkpoint_seconds: Annotated[float, Field(ge=0)] = 30.0
     stall_seconds: PositiveFloat = 1800.0
     wait_seconds: PositiveFloat = 900.0
@@ -59,7 +66,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class ExperimentConfig:
-    name: str
+    stem: str  # of its file
     kind: Kind
     note: str
     data: DataSpec
@@ -73,6 +80,12 @@ class ExperimentConfig:
     layers: list[str]  # the sources that apply, the weakest first
     most_tasks: int | None  # the budget's limit on a stream whose length nobody has set
     pretraining: "ExperimentConfig | None" = None
+    grid: GridCell = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """No other experiment of the sweep has it."""
+        return title_of(self.stem, self.grid)
 
     @property
     def description(self) -> str:
@@ -108,4 +121,5 @@ def validated(model: type[Model], values: dict[str, Any], prefix: str) -> Model:
         first = error.errors()[0]
         key = f"{prefix}{first['loc'][0]}"
         problem = first["msg"].replace("Input should", "should").removeprefix("Value error, ")
-        raise Refusal(f"{key} {problem}, not {first['input']!r}.") from None
+        advice = "" if model is Running else grid_advice(key, first["input"])
+        raise Refusal(f"{key} {problem}, not {first['input']!r}.{advice}") from None

@@ -17,7 +17,7 @@ MOST_LENT = 8  # threads; a step's kernels are too small for more
 @dataclass(frozen=True)
 class Machines:
     share: float  # of a GPU, for each trial
-    workers: int | None  # None: as many as the cluster has or will start
+    workers: int | None  # None: as many as the cluster has or will start; 0: the driver alone
     embedded: bool
     cpus: int = 1  # that each trial holds
     cores: int = 0  # to share out among the running trials, where the user has not set `cpus`
@@ -27,10 +27,11 @@ class Machines:
 
     @property
     def description(self) -> str:
-        where = f"this machine, {self.workers} at a time" if self.embedded else "the cluster"
+        where = f"on this machine, {self.workers} at a time" if self.embedded else "on the cluster"
+        where = "in this process, one at a time" if self.workers == 0 else where
         cpus = "one CPU" if self.cpus == 1 else f"{self.cpus} CPUs"
         each = f"{self.share:g} of a GPU" if self.share else f"{cpus} and no GPU"
-        return f"Trials run on {where}, each with {each}."
+        return f"Trials run {where}, each with {each}."
 
     @property
     def needs(self) -> str:
@@ -39,7 +40,8 @@ class Machines:
         return "a free CPU" if self.cpus == 1 else f"{self.cpus} free CPUs"
 
     def at_most(self, workers: int | None) -> "Machines":
-        return replace(self, workers=min(filter(None, (self.workers, workers)), default=None))
+        limits = (each for each in (self.workers, workers) if each is not None)
+        return replace(self, workers=min(limits, default=None))
 
     def warm_up(self, trials: int) -> None:
         """Idle workers load their libraries while the driver loads Tune."""
@@ -61,8 +63,12 @@ def load_libraries() -> None:
 
 @contextmanager
 def machines(running: Running) -> Iterator[Machines]:
-    """Ray is up inside."""
+    """Ray is up inside, unless `workers=0`."""
     each = running.cpus_per_trial or 1
+    if running.workers == 0:
+        gpus, _ = local_gpu_share(running.gpus_per_trial)
+        yield Machines(min(gpus, 1), 0, True, each)
+        return
     if cluster.is_wanted():
         with cluster.join():
             share = running.gpus_per_trial

@@ -23,9 +23,10 @@ def score_text(spec: TrialSpec, score: float) -> str:
     return f"MSE {-score:.3g}" if spec.data.regression else f"{score:.1f}%"
 
 
-def name_of(spec: TrialSpec) -> str:
+def name_of(entry: QueuedTrial) -> str:
+    spec = entry.spec
     what = f"seed {spec.seed}" if spec.phase == "final" else f"{spec.phase} {spec.id[:6]}"
-    return f"{spec.experiment} {spec.learner.name} {what}"
+    return f"{entry.data} {spec.learner.name} {what}"
 
 
 def duration(seconds: float) -> str:
@@ -59,6 +60,8 @@ def best_of(plan: StudyPlan) -> str:
 class ProgressDisplay:
     def __init__(self, plan: Plan, console: Console) -> None:
         self.plan, self.console = plan, console
+        # A live table would draw over a debugger's prompt.
+        self.is_live = console.is_terminal and plan.queue.settings.workers != 0
         self.live = Live(console=console, auto_refresh=False, transient=True)
         self.shown_at = time.monotonic()
         self.most_at_once, self.was_waiting = 1, False
@@ -66,7 +69,7 @@ class ProgressDisplay:
 
     def __enter__(self) -> "ProgressDisplay":
         self.plan.queue.on_ended, self.plan.queue.on_warning = self.ended, self.warn
-        if self.console.is_terminal:
+        if self.is_live:
             self.live.start()
         return self
 
@@ -77,7 +80,7 @@ class ProgressDisplay:
 
     def ended(self, entry: QueuedTrial) -> None:
         assert entry.trial is not None
-        if self.console.is_terminal and not entry.given_up:
+        if self.is_live and not entry.given_up:
             return
         spec, curve = entry.spec, entry.progress.curve
         split = "test" if (spec.phase, spec.kind) == ("final", "online") else "validation"
@@ -85,13 +88,13 @@ class ProgressDisplay:
             f"{entry.trial.status} at {entry.progress.step}/{spec.steps}, "
             f"{split} {score_text(spec, curve[-1].score)}"
         )
-        self.say(f"{name_of(spec)}: {outcome}")
+        self.say(f"{name_of(entry)}: {outcome}")
 
     def warn(self, entry: QueuedTrial, warning: str) -> None:
         if warning in self.warnings or len(self.warnings) == MOST_WARNINGS:
             return
         self.warnings.add(warning)
-        self.say(f"Warning from {name_of(entry.spec)}: {warning}", "yellow")
+        self.say(f"Warning from {name_of(entry)}: {warning}", "yellow")
         if len(self.warnings) == MOST_WARNINGS:
             self.say("Further warnings are only kept with each trial's output.", "yellow")
 
@@ -102,13 +105,13 @@ class ProgressDisplay:
         self.most_at_once = max(self.most_at_once, active)
         waiting = self.plan.queue.settings.wait_seconds - wait_left > PATIENCE_SECONDS
         news, self.was_waiting = waiting and not self.was_waiting, waiting
-        pause = REDRAW_SECONDS if self.console.is_terminal else LINE_SECONDS
+        pause = REDRAW_SECONDS if self.is_live else LINE_SECONDS
         if time.monotonic() - self.shown_at < pause and not news:
             return
         self.shown_at = time.monotonic()
         deadline = f"Waiting for a worker; giving up in {duration(wait_left)} (wait_seconds)"
         caption = deadline if waiting else self.outlook(active)
-        if self.console.is_terminal:
+        if self.is_live:
             self.live.update(self.table(caption), refresh=True)
         else:
             self.say(caption)
@@ -136,13 +139,16 @@ class ProgressDisplay:
     def table(self, caption: str) -> Table:
         columns = ("experiment", "learner", "", "trials", "seeds", "best (validation)")
         table = Table(*columns, box=None, caption=caption, caption_justify="left")
-        for plan in self.plan.studies:
+        studies, room = self.plan.studies, max(self.console.height - 3, 1)
+        if len(studies) > room:  # a large grid shows the cells that are at work
+            studies = [plan for plan in studies if not plan.finished][:room]
+        for plan in studies:
             done, total = steps_of(plan)
             trials = [self.plan.queue.entries[each].trial for each in plan.study.search]
             ended = sum(bool(t and t.status not in {"running", "paused"}) for t in trials)
             finals = sum(entry.progress.outcome == "done" for entry in plan.finals)
             table.add_row(
-                plan.experiment.name,
+                Text(plan.experiment.name),
                 Text(plan.study.learner),
                 ProgressBar(total or 1, done, width=16),
                 f"{ended}/{len(trials)}" if trials else "-",

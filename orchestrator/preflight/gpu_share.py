@@ -13,6 +13,7 @@ from metatrail.datasets.sampling.pools import is_copied
 from metatrail.orchestrator.config.schema import Config
 from metatrail.orchestrator.execution.placement import Machines
 from metatrail.orchestrator.preflight.capacity import Sample, samples
+from metatrail.orchestrator.preflight.checks import with_stages
 from metatrail.orchestrator.preflight.probe import noise_like
 from metatrail.orchestrator.search.plan import changed
 from metatrail.orchestrator.storage.schema import FewShotTraining, Progress
@@ -47,8 +48,9 @@ def share_for(needed: float, card_gib: float) -> float:
 def needed_bytes(config: Config, surveys: dict[str, Survey]) -> list[float]:
     """For each learner of each experiment."""
     needs = []
-    for sample in samples(config, surveys):
-        shards = surveys[sample.spec.experiment].shards
+    names = [each.name for each in with_stages(config) for _ in each.learners]
+    for name, sample in zip(names, samples(config, surveys), strict=True):
+        shards = surveys[name].shards
         data = shards.nbytes if shards else 0
         try:
             tensors = tensor_bytes(sample)

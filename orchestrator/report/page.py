@@ -14,7 +14,7 @@ from metatrail.orchestrator.report.drawing.charts import Chart
 from metatrail.orchestrator.report.drawing.templating import render
 from metatrail.orchestrator.report.side_by_side import side_by_side
 from metatrail.orchestrator.report.table_formats import Table
-from metatrail.orchestrator.storage.schema import Trial
+from metatrail.orchestrator.storage.schema import Trial, as_file_name
 from metatrail.orchestrator.storage.store import Store
 
 PAGE = "report.html"
@@ -95,7 +95,7 @@ def _chapter(store: Store, comparison: Comparison) -> Chapter:
         ),
         Section("Failures", _filled([tables.failures(trials)])),
     ]
-    slug = re.sub(r"\W", "_", experiment.name)[:100]
+    slug = as_file_name(experiment.title.replace(".", "_"))
     return Chapter(comparison, slug, [s for s in sections if s.tables or s.charts])
 
 

@@ -14,6 +14,7 @@ from metatrail.orchestrator.report.analysis import comparisons, over_seeds
 from metatrail.orchestrator.report.side_by_side import side_by_side
 from metatrail.orchestrator.report.table_formats import Table, csv_bytes, printable
 from metatrail.orchestrator.report.tables import main_results
+from metatrail.orchestrator.storage.schema import cell_text
 from metatrail.orchestrator.storage.store import Store
 
 LONGEST_HEADING = 20  # a longer one wraps
@@ -30,21 +31,31 @@ class Row(NamedTuple):
     mean: float  # over seeds, of each seed's mean
     ci95: float | None  # over seeds; None for one
     n: int  # seeds
+    grid: str  # the cell, such as `shots=1 network.width=32`
 
 
 def summary_rows(store: Store) -> list[Row]:
     """Of the learners whose final runs are all done."""
-    budget = store.sweep().budget
-    return [
-        Row(comparison.experiment.name, budget, outcome.learner, *measure, *over_seeds(values))
-        for comparison in comparisons(store)
-        for outcome in comparison.finished
-        for measure, values in outcome.values.items()
-    ]
+    sweep, rows = store.sweep(), []
+    for comparison in comparisons(store):
+        name, cell = comparison.experiment.name, comparison.experiment.grid
+        budget = cell.get("budget", sweep.budget)
+        rows += [
+            Row(name, budget, outcome.learner, *measure, *over_seeds(values), cell_text(cell))
+            for outcome in comparison.finished
+            for measure, values in outcome.values.items()
+        ]
+    return rows
+
+
+def summary_columns(store: Store) -> tuple[str, ...]:
+    return Row._fields if store.sweep().is_grid else Row._fields[:-1]
 
 
 def write_summary(store: Store) -> None:
-    store.write("summary.csv", csv_bytes([Row._fields, *summary_rows(store)]))
+    columns = summary_columns(store)
+    rows = (row[: len(columns)] for row in summary_rows(store))
+    store.write("summary.csv", csv_bytes([columns, *rows]))
 
 
 def print_results(store: Store, console: Console, others: Sequence[Store] = ()) -> None:
@@ -60,10 +71,10 @@ def print_results(store: Store, console: Console, others: Sequence[Store] = ()) 
         console.print()
         if comparison.finished:
             table = main_results(comparison)
-            say(f"{comparison.experiment.name}: {table.title}", "bold")
+            say(f"{comparison.experiment.title}: {table.title}", "bold")
             show(table, labels=1, costs=len(table.header) - len(comparison.settings) - 1)
         else:
-            say(f"{comparison.experiment.name}: no results yet", "bold")
+            say(f"{comparison.experiment.title}: no results yet", "bold")
         for note in comparison.notes:
             say(f"Note: {note}", "yellow")
         for problem in comparison.problems:

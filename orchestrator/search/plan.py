@@ -31,7 +31,7 @@ def first_spec(experiment: ExperimentConfig, learner: LearnerConfig, survey: Sur
     """The search's trial with the defaults; every other spec is a change of this one."""
     facts = {name: getattr(survey, name) for name in DataFacts.model_fields}
     return TrialSpec(
-        experiment=experiment.name,
+        experiment=experiment.stem,
         kind=experiment.kind,
         phase="search",
         seed=SEARCH_SEED,
@@ -70,6 +70,7 @@ class StudyPlan:
         self.candidates = [] if search.trials == 1 else searchers.up_front(learner, search)
         at_share = (min(m for m in spec.milestones if m >= r * spec.steps) for r in search.rungs)
         self.halving = Halving(sorted({*at_share, spec.steps}), search.keep)
+        self.entered: set[str] = set()  # the queue may have them from another cell of a grid
         self.begun, self.exhausted = False, search.method in ("sobol", "grid")
 
     @property
@@ -134,9 +135,10 @@ class StudyPlan:
         cooldowns = dict.fromkeys(rungs, length) if length and self.spec.is_annealed else {}
         for options in candidates:
             spec = self.with_options(options, cooldowns=cooldowns)
-            if spec.id not in self.queue.entries:
+            if spec.id not in self.entered:
                 self.enrol(spec, rungs, priority=len(self.study.search))
                 self.study.search.append(spec.id)
+                self.entered.add(spec.id)
                 self.halving.enter(spec.id)
                 self.queue.allow(spec.id, self.halving.rungs[0])
 
@@ -197,7 +199,7 @@ class Plan:
         notes = [*survey.notes, experiment.note]
         if before := experiment.pretraining:
             stage = self.enrol_stage(before, surveys[before.name])
-            notes.append(f"Every learner starts from one network pre-trained on {before.name}.")
+            notes.append(f"Every learner starts from one network pre-trained on {before.stem}.")
         if experiment.recipe == "modern":
             notes.append("Every learner has the modern recipe, which the papers' learners had not.")
         if experiment.network.transductive:
@@ -213,7 +215,8 @@ class Plan:
             )
         self.studies += plans.values()
         return Experiment(
-            name=experiment.name,
+            name=experiment.stem,
+            grid=experiment.grid,
             kind=experiment.kind,
             notes=[note for note in notes if note],
             data=survey.origin,

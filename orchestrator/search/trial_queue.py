@@ -18,7 +18,7 @@ from metatrail.orchestrator.trial.messages import Job, Update
 
 @dataclass
 class QueuedTrial:
-    """A trial that this sweep wants."""
+    """A trial that this sweep wants. Several cells of a grid may share one."""
 
     spec: TrialSpec
     data: str  # the name of its survey
@@ -65,7 +65,9 @@ class TrialQueue:
             trial = None if spec.id in self._redone else self.store.trial(spec.id)
             entry = QueuedTrial(spec, data, source, code, rungs, priority, trial)
             entry.step, self.entries[spec.id] = entry.progress.step, entry
-        return self.entries[spec.id]
+        entry = self.entries[spec.id]
+        entry.rungs = tuple(sorted({*entry.rungs, *rungs}))
+        return entry
 
     def need_weights(self, trial_id: str) -> None:
         """Run a finished trial again if its last checkpoint is damaged."""
@@ -75,13 +77,15 @@ class TrialQueue:
 
     def allow(self, trial_id: str, until: int) -> None:
         entry = self.entries[trial_id]
-        entry.until = until
+        entry.until = max(entry.until, until)
         if entry.has_work:
             heapq.heappush(self._heap, (entry.priority, next(self._order), trial_id))
 
     def stop(self, trial_id: str) -> None:
-        """A trial has lost at a rung. No later decision can revive it, so its checkpoints go."""
+        """A trial has lost at a rung, so its checkpoints go, unless another cell still wants it."""
         entry = self.entries[trial_id]
+        if entry.has_work:
+            return
         if entry.trial and entry.trial.status in {"running", "paused"} and not entry.given_up:
             entry.trial.checkpoints = []
             self._save(entry, "stopped")

@@ -1,6 +1,5 @@
 """The code behind a result: its hash, and the copy that workers run. Versions are never mixed."""
 
-import hashlib
 import shutil
 import sys
 from functools import cache
@@ -9,6 +8,7 @@ from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
+from metatrail.datasets.files.archives import short_hash
 from metatrail.datasets.source_hash import PACKAGES, Source, digest, own_source, source_hash
 
 WORKER = (
@@ -20,7 +20,7 @@ WORKER = (
 def code_hash(target: str, source: str | None = None) -> str:
     """Of all that a worker runs of Metatrail for this learner, and of a user's learner file."""
     own, imported = digest(source) if source else ("", [target.rpartition(".")[0]])
-    return hashlib.sha256((own + source_hash([WORKER, *imported])).encode()).hexdigest()[:12]
+    return short_hash(own + source_hash([WORKER, *imported]))[:12]
 
 
 def trial_code(target: str, source: str | None = None) -> str:

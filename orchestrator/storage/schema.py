@@ -4,13 +4,14 @@ A new field needs a default and a new `FORMAT`, which an older release then decl
 A change that old files do not satisfy needs a migration too.
 """
 
-import hashlib
 import json
+import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from metatrail.datasets.files.archives import short_hash
 from metatrail.datasets.specs import DataSpec, Kind
 
 FORMAT = 2
@@ -20,9 +21,29 @@ Value = bool | int | float | str
 Options = dict[str, Value]
 """Fields of a learner, by name."""
 
+GridCell = dict[str, str]
+"""A value for each axis of a grid, both as they would be typed."""
+
 Phase = Literal["stage", "search", "final"]
 Status = Literal["running", "paused", "stopped", "done", "diverged", "failed"]
 """`paused` waits at a rung or was interrupted; `stopped` lost at one; `failed` raised or died."""
+
+
+def cell_text(cell: GridCell) -> str:
+    return " ".join(f"{key}={value}" for key, value in cell.items())
+
+
+def title_of(experiment: str, cell: GridCell) -> str:
+    """Such as `omniglot shots=1 network.width=32`."""
+    rest = {key: x for key, x in cell.items() if (key, x) != ("experiment", experiment)}
+    return f"{experiment} {cell_text(rest)}".strip()
+
+
+def as_file_name(text: str) -> str:
+    """Text that loses more than its spaces and equals signs gets a hash, to stay distinct."""
+    spelt = text.replace(" ", "-").replace("=", "_")
+    plain = re.sub(r"[^\w.-]", "_", spelt, flags=re.ASCII)[:100]
+    return plain if plain == spelt else f"{plain}-{short_hash(text)[:6]}"
 
 
 class Record(BaseModel):
@@ -52,9 +73,8 @@ class NetworkSpec(Record):
         """The settings that apply, with a hash in place of a file's text."""
         if not self.is_users_own:
             return self.model_dump(exclude={"source"})
-        digest = hashlib.sha256(self.source.encode()).hexdigest()[:8]
         found = self.model_dump(exclude={"source", "width", "depth", "unpooled"})
-        return found | {"body": f"{self.body} {digest}"}
+        return found | {"body": f"{self.body} {short_hash(self.source)[:8]}"}
 
 
 class OnlineTraining(Record):
@@ -119,7 +139,7 @@ class TrialSpec(Record):
     def id(self) -> str:
         """Defaults are left out, so that a field added later does not change old ids."""
         content = json.dumps(self.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        return short_hash(content)[:16]
 
     @property
     def steps(self) -> int:
@@ -235,6 +255,15 @@ class Experiment(Record):
     data: str = ""  # the name of the user's folder, or else of the source
     stage: str | None = None
     studies: list[Study]
+    grid: GridCell = {}
+
+    @property
+    def title(self) -> str:
+        return title_of(self.name, self.grid)
+
+    def model_name(self, learner: str) -> str:
+        """Of the folder in OUT/models."""
+        return f"{learner}-{as_file_name(cell_text(self.grid))}" if self.grid else learner
 
 
 class Sweep(Record):
@@ -250,6 +279,15 @@ class Sweep(Record):
     @property
     def studies(self) -> list[Study]:
         return [study for experiment in self.experiments for study in experiment.studies]
+
+    @property
+    def is_grid(self) -> bool:
+        return any(experiment.grid for experiment in self.experiments)
+
+    @property
+    def models(self) -> dict[str, Study]:
+        """By the name of its folder in OUT/models, the study that each model comes from."""
+        return {e.model_name(s.learner): s for e in self.experiments for s in e.studies}
 
     @property
     def trial_ids(self) -> list[str]:

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from metatrail.datasets.cache import default_cache, mark, replacing
+from metatrail.datasets.files.archives import short_hash
 from metatrail.orchestrator.errors import Refusal, SweepError
 from metatrail.orchestrator.storage.schema import FORMAT, Checkpoint, Sweep, Trial
 
@@ -62,8 +63,7 @@ def working_copy(uri: str) -> Path:
             "Give those through AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
         )
     server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    name = hashlib.sha256(f"{server} {uri}".encode()).hexdigest()[:16]
-    return default_cache() / "s3" / name
+    return default_cache() / "s3" / short_hash(f"{server} {uri}")[:16]
 
 
 class Store:

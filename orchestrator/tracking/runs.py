@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from metatrail.datasets.files.archives import short_hash
 from metatrail.orchestrator.report.analysis import Measure, Outcome, mean, over_seeds
 from metatrail.orchestrator.report.drawing.block_graph import graph_json, graph_svg
 from metatrail.orchestrator.report.page import report_files
@@ -146,7 +147,7 @@ def bare_parent(experiment: Experiment, study: Study) -> Run:
     learner, trials = study.learner, (*study.search, *study.finals)
     tags = {"mlflow.runName": learner, "in_sweep": "true", "trained_on": experiment.data}
     params = {"experiment": experiment.name, "learner": learner}
-    key = f"{experiment.name}/{learner}"
+    key = f"{experiment.title}/{learner}"
     return Run(key, study.basis, "FINISHED", now_ms(), now_ms(), tags, params, children=trials)
 
 
@@ -188,8 +189,8 @@ def learner_run(store: Store, experiment: Experiment, study: Study, live: bool) 
 def exported_models(store: Store) -> dict[str, Path]:
     """The folder of each exported model, by the id of its trial."""
     found = {}
-    for study in store.sweep().studies:
-        folder = store.folder / "models" / study.learner
+    for name, study in store.sweep().models.items():
+        folder = store.folder / "models" / name
         if study.finals and model_folder.is_export_of(folder, store.trial(study.finals[0])):
             found[study.finals[0]] = folder
     return found
@@ -238,4 +239,4 @@ def _key_part(text: str) -> str:
     plain = re.sub(r"[^\w .-]|^\.", "_", text)[:LONGEST_KEY_PART]
     if text and plain == text:
         return text
-    return f"{plain}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return f"{plain}-{short_hash(text)[:6]}"

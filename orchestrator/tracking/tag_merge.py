@@ -4,9 +4,10 @@ One more tag holds a hash of each value that we last wrote. A tag that no longer
 the user's, and so is any that we never wrote.
 """
 
-import hashlib
 import json
 from collections.abc import Container
+
+from metatrail.datasets.files.archives import short_hash
 
 WRITTEN = "metatrail.written"
 
@@ -40,4 +41,4 @@ def tag_changes(
 
 
 def _hash(text: str) -> str:
-    return text and hashlib.sha256(text.encode()).hexdigest()[:6]
+    return text and short_hash(text)[:6]

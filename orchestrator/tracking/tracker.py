@@ -45,10 +45,16 @@ def configure_mlflow() -> None:
 class Tracker:
     """Enter it while holding the store's lock. MLflow's failures end up in `problem`."""
 
-    def __init__(self, store: Store, tracking_uri: str | None, waiting: bool = False) -> None:
+    def __init__(
+        self,
+        store: Store,
+        tracking_uri: str | None,
+        waiting: bool = False,
+        only_at_the_end: bool = False,
+    ) -> None:
         """One that is `waiting` sends nothing before the first `notify_sweep`."""
         self.store, self._uri, self._waiting = store, tracking_uri, waiting
-        self.problem = ""
+        self.problem, self._only_at_the_end = "", only_at_the_end
         self._thread = threading.Thread(target=self._work, name="tracker", daemon=True)
         self._closing, self._abandoned = threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -94,6 +100,8 @@ class Tracker:
 
     def _work(self) -> None:
         pause, attempts_left = PAUSE_SECONDS, CLOSING_ATTEMPTS
+        if self._only_at_the_end:
+            self._closing.wait()
         while not self._abandoned.is_set():
             live = not self._closing.is_set()
             try:

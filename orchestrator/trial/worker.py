@@ -2,7 +2,10 @@
 
 import linecache
 import socket
+import sys
 import traceback
+import warnings
+from bdb import BdbQuit
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,15 +20,17 @@ from metatrail.orchestrator.trial.messages import Job, Update
 from metatrail.orchestrator.trial.output import TrialOutput
 
 
-def work(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
+def work(job: Job, data: Data, use_gpu: bool, has_terminal: bool = False) -> Iterator[Update]:
+    if not has_terminal:
+        sys.breakpointhook = _pass_breakpoint
     updates, output = _updates(job, data, use_gpu), TrialOutput()
     while True:
         with output.captured():  # not across a yield, after which the caller may never return
             update = next(updates, None)
         if update is None:
             return
-        text, warnings = output.take()
-        yield replace(update, output=text, warnings=warnings)
+        text, warned = output.take()
+        yield replace(update, output=text, warnings=warned)
 
 
 def _updates(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
@@ -41,9 +46,15 @@ def _updates(job: Job, data: Data, use_gpu: bool) -> Iterator[Update]:
         choose_matrix_products(large=device == "cpu" and len(job.spec.data.input_shape) == 3)
         for update in run_trial(job, data, device):
             yield replace(update, node=node, device=gpu.described(device))
+    except BdbQuit:  # the user has left a debugger
+        raise KeyboardInterrupt from None
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         yield Update(0, error=f"{cause}\n\n{traceback.format_exc()}", node=node)
+
+
+def _pass_breakpoint(*_: object, **__: object) -> None:
+    warnings.warn("A worker cannot stop at breakpoint(). Add workers=0 to debug.", stacklevel=2)
 
 
 def _let_tracebacks_quote(file: str, source: str | None) -> None:

@@ -1,34 +1,35 @@
-"""Whole sweeps in this process: everything but Ray is real."""
-
-from contextlib import nullcontext
+"""Whole sweeps in this process, with `workers=0`."""
 
 from rich.console import Console
-from toy_problems import drive
 
-from metatrail.datasets import catalog
 from metatrail.orchestrator import sweep
 from metatrail.orchestrator.config import loading
-from metatrail.orchestrator.trial.worker import work
+from metatrail.orchestrator.search.plan import Plan
+from metatrail.orchestrator.search.trial_queue import TrialQueue
 
 REGRESSION = ["experiment=regression", "budget=smoke", "learners=[maml]", "checkpoint_seconds=0"]
 
 
 def run_here(monkeypatch, *overrides, stop_after=None):
     """The ids of the trials that were started. `stop_after` so many updates, it is interrupted."""
-    started = []
+    started, updates, start, record = [], [], TrialQueue.start, Plan.record
 
-    def train(loaded, plan, surveys, *_):
-        data = {name: catalog.load(survey, loaded.cache) for name, survey in surveys.items()}
-
-        def loop(job, data):
-            return work(job, data[job.spec.experiment], use_gpu=False)
-
-        started.extend(drive(plan, data, stop_after=stop_after, loop=loop))
-        if not plan.finished:
+    def stop_if_due():
+        if len(updates) == stop_after:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(sweep, "train", train)
-    monkeypatch.setattr(sweep, "machines", nullcontext)
-    monkeypatch.setattr(sweep, "shard", lambda *_: None)
-    assert sweep.run_sweep(loading.load(overrides), Console(width=200))
+    def noting_start(queue, trial_id):
+        stop_if_due()
+        started.append(trial_id)
+        return start(queue, trial_id)
+
+    def record_or_stop(plan, trial_id, update):
+        stop_if_due()
+        updates.append(trial_id)
+        return record(plan, trial_id, update)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrialQueue, "start", noting_start)
+        patch.setattr(Plan, "record", record_or_stop)
+        assert sweep.run_sweep(loading.load([*overrides, "workers=0"]), Console(width=200))
     return started
