@@ -122,6 +122,8 @@ def survey(
         )
     if spec.near_copies != "once" and spec.source != "folder":
         raise DataError(f"{spec.source} keeps its standard images: leave data.near_copies unset.")
+    if spec.within_alphabet and spec.source != "omniglot":
+        raise DataError(f"{spec.source} has no alphabets: leave data.within_alphabet unset.")
     reading = (key for key, x in Reading.model_fields.items() if getattr(spec, key) != x.default)
     if spec.source != "folder" and (key := next(reading, None)):
         raise DataError(f"data.{key} is for your own images: leave it unset for {spec.source}.")

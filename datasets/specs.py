@@ -131,6 +131,7 @@ class DataSpec(Reading):
     queries: PositiveInt | None = None  # for each class
     test_ways: list[PositiveInt] | None = None
     test_shots: list[PositiveInt] | None = None  # None: the same as `shots`
+    within_alphabet: bool = False  # Omniglot: each episode's characters are of one alphabet
 
     def as_stored(self) -> "DataSpec":
         """Without how the files were read, which may name paths and changes no trial."""

@@ -100,12 +100,28 @@ class _Sparse(NamedTuple):
         )[0]
 
 
+class _Dense(NamedTuple):
+    """The same product for a GPU, whose embedding bags are slow: one axis by the whole matrix."""
+
+    matrix: Tensor  # [runs, outputs, inputs], the same for each run of rows
+    swap_before: tuple[int, ...] = ()  # a shape whose axes 1 and 2 change places
+    swap_after: tuple[int, ...] = ()
+
+    def times(self, rows: Tensor) -> Tensor:
+        def swapped(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+            return values.view(shape).transpose(1, 2).contiguous() if shape else values
+
+        runs, _, inputs = self.matrix.shape
+        found = self.matrix.bmm(swapped(rows, self.swap_before).view(runs, inputs, -1))
+        return swapped(found, self.swap_after)
+
+
 class _TileTransform(NamedTuple):
     """Maps to `[tasks * points * points, tiles * n, channels]`, one axis at a time."""
 
     points: int
-    down: tuple[_Sparse, _Sparse]  # and its transpose
-    across: tuple[_Sparse, _Sparse]
+    down: tuple[_Sparse, _Sparse] | tuple[_Dense, _Dense]  # and its transpose
+    across: tuple[_Sparse, _Sparse] | tuple[_Dense, _Dense]
 
     def on(self, shape: tuple[int, ...]) -> Linear:
         tasks, _, _, n, channels = shape
@@ -113,10 +129,10 @@ class _TileTransform(NamedTuple):
         row, tiles = n * channels, (tasks * self.points**2, -1, channels)
 
         def to_tiles(maps: Tensor) -> Tensor:
-            return second.times(first.times(maps.reshape(-1, row))).view(tiles)
+            return second.times(first.times(maps.reshape(-1, row).contiguous())).view(tiles)
 
         def to_maps(values: Tensor) -> Tensor:
-            rows = first_back.times(second_back.times(values.reshape(-1, row)))
+            rows = first_back.times(second_back.times(values.reshape(-1, row).contiguous()))
             maps: Tensor = torch.ops.aten._unsafe_view(rows, shape)  # views cannot change in place
             return maps
 
@@ -138,6 +154,15 @@ def _transforms(
     def at_every_tile(of_tile: Array, padding: int) -> _TileTransform:
         down, across = (_tiled(of_tile, side, padding) for side in (height, width))
         points, rows, columns = len(of_tile), down.shape[1], across.shape[1]
+        if device.type != "cpu":
+            by_row, by_point = (
+                (tasks * points, rows, points, -1),
+                (tasks * points, points, rows, -1),
+            )
+            tall, wide = (spread.new_tensor(x).flatten(0, 1) for x in (down, across))
+            tall, wide = tall.expand(tasks, -1, -1), wide.expand(tasks * points * rows, -1, -1)
+            there, back = _Dense(wide, swap_after=by_row), _Dense(wide.mT, swap_before=by_point)
+            return _TileTransform(points, (_Dense(tall), _Dense(tall.mT)), (there, back))
         start = _numbered(tasks, height, width)
         half = _numbered(tasks, points, rows, width)
         end = _numbered(tasks, points, points, rows, columns)

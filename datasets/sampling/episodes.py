@@ -28,12 +28,12 @@ class Sampler(Protocol):
         """One task of test classes to look at, with fewer ways or shots if the data has no more."""
 
 
-def sampler(data: Data, spec: DataSpec, device: str, within_alphabet: bool = False) -> Sampler:
+def sampler(data: Data, spec: DataSpec, device: str) -> Sampler:
     assert spec.ways and spec.shots and spec.queries, "the spec comes from a survey"
     shape = Shape(spec.ways, spec.shots)
     if data.regression:
         return RegressionSampler(shape, spec.queries, device)
-    table = AlphabetTable if within_alphabet else ClassTable
+    table = AlphabetTable if spec.within_alphabet else ClassTable
     return ImageSampler(data, shape, spec.queries, device, table)
 
 
@@ -55,7 +55,8 @@ class ClassTable:
         own = [each for each in classes if each.parts[part]]
         self.rows = np.concatenate([each.parts[part] for each in own], dtype=np.int64)
         self.counts = np.array([len(each.parts[part]) for each in own])
-        self.domains = np.array([each.domain for each in own])
+        alphabets = [f"{each.domain} {each.transform}" for each in own]  # a turned one is another
+        self.alphabets = np.unique(alphabets, return_inverse=True)[1]
         self.group_starts: Indices | None = None
         if groups:
             owners = np.repeat(np.arange(len(own)), self.counts)
@@ -97,9 +98,8 @@ class AlphabetTable(ClassTable):
     """Draws an episode's classes from one alphabet, as Lake et al. (2015) do. That is harder."""
 
     def choose(self, random: np.random.Generator, ways: int) -> Indices:
-        alphabets, sizes = np.unique(self.domains, return_counts=True)
-        alphabet = random.choice(alphabets[sizes >= ways])
-        return random.choice(np.flatnonzero(self.domains == alphabet), ways, replace=False)
+        alphabet = random.choice(np.flatnonzero(np.bincount(self.alphabets) >= ways))
+        return random.choice(np.flatnonzero(self.alphabets == alphabet), ways, replace=False)
 
 
 class ImageSampler:

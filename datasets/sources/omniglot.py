@@ -6,6 +6,7 @@ from metatrail.datasets.files.archives import is_image, list_files, short_hash
 from metatrail.datasets.files.downloads import Remote, fetch, places
 from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.sharding.transforms import TURNS
+from metatrail.datasets.specs import DataError, DataSpec
 from metatrail.datasets.splits import held_out
 from metatrail.datasets.types import ImageClass, Listing, Picture, Request
 
@@ -32,6 +33,9 @@ def omniglot(request: Request) -> Listing:
         notes.append(f"This copy of Omniglot has {count:,} drawings, not the usual {DRAWINGS:,}.")
     validation = _validation_alphabets(background)
     background = [held_out(c, "validation") if c.domain in validation else c for c in background]
+    if request.spec.within_alphabet:
+        _check_ways(request.spec, background + evaluation)
+        notes.append("Each episode's characters are of one alphabet.")
     found, copies = identified(background + evaluation, request.cache)
     classes = [
         each._replace(name=f"{each.name}/{turn}", transform=turn) if each.train else each
@@ -65,6 +69,16 @@ def characters(request: Request, remote: Remote) -> list[ImageClass[Picture]]:
     return [
         ImageClass(name, found, domain=alphabet) for (alphabet, name), found in drawings.items()
     ]
+
+
+def _check_ways(spec: DataSpec, classes: list[ImageClass[Picture]]) -> None:
+    sizes = [Counter(each.domain for each in classes if each.parts[part]) for part in range(3)]
+    most = min(max(each.values(), default=0) for each in sizes)
+    if max(spec.ways or 0, *spec.test_ways or [50]) > most:
+        raise DataError(
+            f"Within one alphabet, an episode has at most {most} ways. "
+            f"Set ways={min(spec.ways or 5, most)} data.test_ways=[{min(20, most)}]."
+        )
 
 
 def _validation_alphabets(background: list[ImageClass[Picture]]) -> list[str]:

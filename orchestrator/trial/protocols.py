@@ -242,7 +242,8 @@ class FewShotProtocol:
         regression = self.spec.data.regression
         source = self.sampler
         if within_alphabet:
-            source = sampler(self.data, self.spec.data.spec, self.network.device, within_alphabet)
+            spec = self.spec.data.spec.model_copy(update={"within_alphabet": True})
+            source = sampler(self.data, spec, self.network.device)
         return score_episodes(learner, state, source, split, shape, count, key, regression)
 
     def validate(self, state: State, options: Options, shape: Shape) -> float:
@@ -278,7 +279,10 @@ class FewShotProtocol:
                 if departure.get("head") != "trained" or shape.ways == self.spec.data.outputs:
                     yield variant, departure, shape
         for shape in self.shapes:
-            if shape.ways <= largest_alphabet(self.data):
+            if (
+                shape.ways <= largest_alphabet(self.data)
+                and not self.spec.data.spec.within_alphabet
+            ):
                 yield WITHIN_ALPHABET, {}, shape
 
     def best_adaptation(self, state: State, departure: Options, shape: Shape) -> Options:

@@ -44,7 +44,9 @@ def learner_agrees(name):
         errors.append(float((found - expected).norm() / expected.norm()))
         assert errors[-1] < 1e-6, f"{body}: differs from the CPU by {errors[-1]:.0e}"
         torch.set_default_dtype(torch.float32)
-        network = network_for(body, "cuda", **{"body": dropout} if body == "module" else {})
+        network = network_for(body, "cuda")
+        if body == "module":
+            network = replace(network, body=dropout)
         replayed = logits(kind, network)
         recorded += sum(bool(each.replay) for each in REPLAYER.kinds.values())
         gpu.forget_recordings()

@@ -64,6 +64,8 @@ class Replayer:
             except (RuntimeError, TypeError, AttributeError) as error:
                 warnings.warn(f"A step runs slowly, without a recording: {error}", stacklevel=2)
         kind.calls += 1
+        if not (kind.replay or inputs[0].is_cpu):  # a GPU sums an unaligned view in another order
+            inputs = [x.clone() if x.storage_offset() else x for x in inputs]
         results = (kind.replay or kind.flat)(*inputs)
         return _filled(kind.results, iter(results), iter(()))
 
