@@ -87,7 +87,7 @@ def fit_episodes(
     spec: DataSpec, classes: Classes, listing: Listing, groups: list[int] | None = None
 ) -> Fit:
     """An episode takes one image of a group, so `groups` says how many each class has."""
-    _refuse_unused(spec, "few-shot episodes", "tasks", "samples")
+    _refuse_unused(spec, "few-shot episodes", "tasks", "samples", "in_turn")
     shots = spec.shots or 1
     test_shots = spec.test_shots or [shots]
     sizes = list(zip(classes, groups or map(_count, classes), strict=True))

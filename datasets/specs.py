@@ -126,6 +126,7 @@ class DataSpec(Reading):
     # Online streams
     tasks: PositiveInt | None = None  # the first so many tasks; None is all
     samples: PositiveInt | None = None  # training images of a task; None is all
+    in_turn: PositiveInt | None = None  # domains come in turn, each for so many tasks
     # Few-shot episodes
     shots: PositiveInt | None = None
     queries: PositiveInt | None = None  # for each class

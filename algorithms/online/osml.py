@@ -46,6 +46,7 @@ class OSML:
     novel: Literal["random", "copy"]  # a copy is of the last task's block, with noise
     margin: Amount  # by which a novel block's o must lead
     search_moves_graph: bool  # eq. 5 to the letter: the search changes every block
+    buffer: Count = 100_000  # the latest tasks that are replayed; the paper keeps all
 
     def init(self, key: Key) -> Memory:
         network = self.setup.network
@@ -152,8 +153,9 @@ class OSML:
     ) -> Metrics:
         """Lines 6 to 12: meta-update the newest pathway's blocks, from the lowest layer up."""
         metrics = {}
+        kept = range(len(pathways))[-self.buffer :]
         sharers = [
-            [k for k, other in enumerate(pathways) if other[layer] == block]
+            [k for k in kept if pathways[k][layer] == block]
             for layer, block in enumerate(pathways[-1])
         ]
         for step in range(self.meta_steps):

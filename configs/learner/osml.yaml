@@ -15,6 +15,7 @@ routing: search
 novel: random
 margin: 0.0
 search_moves_graph: false
+buffer: 100000  # all tasks
 paper: {beta1: 0.001, beta2: 0.01, beta3: 0.001, beta4: 0.01, beta5: 0.001}
 space:  # a short search gets to the first ones only
   beta3: {low: 3.0e-4, high: 3.0e-2}

@@ -1,5 +1,6 @@
 """The tasks of an online stream, for one seed."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,7 +63,17 @@ def task_classes(data: Data, spec: DataSpec, key: Key) -> list[list[ImageClass[i
             classes = classes[size:]
     if not data.ordered:
         tasks = [tasks[index] for index in (key / "order").generator().permutation(len(tasks))]
-    return tasks[: spec.tasks]
+    return (in_turn(tasks, spec.in_turn) if spec.in_turn else tasks)[: spec.tasks]
+
+
+def in_turn(tasks: list[list[ImageClass[int]]], length: int) -> list[list[ImageClass[int]]]:
+    """Runs of `length` tasks of one domain. The domains keep the order in which they first came."""
+    seen: Counter[str] = Counter()
+    places = []
+    for domain in (classes[0].domain for classes in tasks):
+        seen[domain] += 1
+        places.append(((seen[domain] - 1) // length, list(seen).index(domain)))
+    return [tasks[index] for index in sorted(range(len(tasks)), key=places.__getitem__)]
 
 
 def _task(

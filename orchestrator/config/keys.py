@@ -24,7 +24,7 @@ COMMAND_WIDE = {*GROUPS, "learners", *Running.model_fields}
 ONLY_IN_FILES = r"about|defaults|pretraining|data\.source|when\.|learner\.[^.]+\.(paper|variants)\."
 OF_THE_OTHER_KIND = {
     "online": {"data.shots", "data.queries", "data.test_ways", "data.test_shots"},
-    "few_shot": {"data.tasks", "data.samples"},
+    "few_shot": {"data.tasks", "data.samples", "data.in_turn"},
 }
 
 

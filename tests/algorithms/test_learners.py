@@ -174,8 +174,8 @@ def test_transductive_batch_norm_does_let_test_images_interact(name):
 )
 def test_each_searched_rate_changes_the_predictions(name, rate):
     spec, bounds = spec_of(name), learners.defaults(name)["space"][rate]
-    if name == "osml":  # the search acts through its choice of blocks, which needs a few steps
-        spec = with_options(spec, search_steps=6)
+    if name == "osml":  # or the search would show only where it changes the choice of a block
+        spec = with_options(spec, search_steps=3, search_moves_graph=True)
     found = []
     for value in bounds.values():
         learner, state, examples, inputs = prepared(with_options(spec, **{rate: value}))
@@ -222,6 +222,18 @@ def test_only_the_oracle_is_told_the_domains_and_it_routes_by_them():
     network = build_network(spec, "cpu")
     tasks = OnlineProtocol(spec, build_learner(spec, network), network, data).tasks
     assert {task.domain for task in tasks} == {None}
+
+
+@pytest.mark.parametrize("buffer", [1, 2])
+def test_osml_replays_only_the_tasks_in_its_buffer(buffer, monkeypatch):
+    data, ages = stream_data(shared_labels=True), set()
+
+    def note(heads, picks, _):
+        ages.update(len(heads) - 1 - pick for pick in picks)
+
+    monkeypatch.setattr("metatrail.algorithms.online.osml.store_heads", note)
+    last_update(with_options(toy_spec("osml_fixed", data=data), buffer=buffer), data)
+    assert ages == set(range(buffer))
 
 
 def test_focused_replay_keeps_to_the_tasks_that_look_like_the_new_one(monkeypatch):

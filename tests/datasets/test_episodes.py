@@ -100,8 +100,8 @@ def test_an_episode_within_an_alphabet_draws_on_one_that_is_large_enough():
     assert largest_alphabet(data) == 0
     alphabets = "......aaabbccccc"
     data.classes[:] = [c._replace(domain=a) for c, a in zip(data.classes, alphabets, strict=False)]
-    spec = DataSpec(source="x", ways=3, shots=1, queries=1)
-    drawn = sampler(data, spec, "cpu", True).held_out("test", KEY, Shape(3, 1), range(40))
+    spec = DataSpec(source="x", ways=3, shots=1, queries=1, within_alphabet=True)
+    drawn = sampler(data, spec, "cpu").held_out("test", KEY, Shape(3, 1), range(40))
     classes = drawn.support.inputs[..., 1].int().tolist()
     assert {"".join(alphabets[n] for n in episode) for episode in classes} == {"aaa", "ccc"}
     assert largest_alphabet(data) == 4

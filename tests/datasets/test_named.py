@@ -79,6 +79,9 @@ def test_omniglot_turns_training_classes_and_holds_out_alphabets(root, tmp_path,
     assert len({each.domain for each in surveyed.rows if each.validation}) == 1
     assert {each.domain for each in surveyed.rows if each.test} == {"X"}
     assert surveyed.spec.queries == 1 and "24 drawings" in surveyed.notes[0]
+    with pytest.raises(DataError, match=r"at most 2 ways. Set ways=2 data.test_ways=\[2\]"):
+        named("omniglot", root, cache, within_alphabet=True)
+    assert named("omniglot", root, cache, within_alphabet=True, ways=2, test_ways=[2]).outputs == 2
     data = load_without_ray(surveyed, cache)
     upright, *turned = [data.inputs[each.train[0]] for each in data.classes if each.train][:4]
     assert upright.shape == (28, 28, 1) and upright[14:].max() == 0 and upright.max() > 100

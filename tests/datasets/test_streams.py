@@ -42,6 +42,15 @@ def test_labels_name_the_same_class_on_both_sides(folder):
             assert {owner[row].domain for row in side.rows} == {task.domain}
 
 
+def test_domains_come_in_turn_with_the_same_tasks(folder):
+    data, spec = folder
+    spec = spec.model_copy(update={"ways": 2, "tasks": 6})
+    shuffled = stream(data, spec, 1, "test", "cpu")
+    in_turn = stream(data, spec.model_copy(update={"in_turn": 2}), 1, "test", "cpu")
+    assert "".join(task.domain for task in in_turn) in ("xxyyxy", "yyxxyx")
+    assert {task.name for task in in_turn} == {task.name for task in shuffled}
+
+
 def test_the_seed_decides_the_cut_the_order_and_the_labels(folder):
     streams = [stream(*folder, seed, "test", "cpu") for seed in (0, *range(30))]
     assert all(
