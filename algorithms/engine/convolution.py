@@ -101,7 +101,7 @@ class _Sparse(NamedTuple):
 
 
 class _Dense(NamedTuple):
-    """The same product for a GPU, whose embedding bags are slow: one axis by the whole matrix."""
+    """The same product, along one axis, by the whole matrix."""
 
     matrix: Tensor  # [runs, outputs, inputs], the same for each run of rows
     swap_before: tuple[int, ...] = ()  # a shape whose axes 1 and 2 change places
@@ -154,7 +154,7 @@ def _transforms(
     def at_every_tile(of_tile: Array, padding: int) -> _TileTransform:
         down, across = (_tiled(of_tile, side, padding) for side in (height, width))
         points, rows, columns = len(of_tile), down.shape[1], across.shape[1]
-        if device.type != "cpu":
+        if prefers_dense(device):
             by_row, by_point = (
                 (tasks * points, rows, points, -1),
                 (tasks * points, points, rows, -1),
@@ -171,6 +171,11 @@ def _transforms(
 
     encode = at_every_tile(np.linalg.inv(evaluation(tile + 2)).T, 1)
     return spread.expand(tasks, -1, -1), encode, at_every_tile(evaluation(tile), 0)
+
+
+def prefers_dense(device: torch.device) -> bool:
+    """A GPU multiplies by zeros faster than its embedding bags skip them."""
+    return device.type != "cpu"
 
 
 def _tiled(of_tile: Array, side: int, padding: int) -> Array:

@@ -30,6 +30,20 @@ def test_every_tile_size_convolves(tile, sides, monkeypatch):
     torch.testing.assert_close(convolve(maps, weight), plain_convolution(maps, weight))
 
 
+@pytest.mark.parametrize("sides", [(1, 1), (7, 7), (5, 14)])
+def test_a_gpus_dense_transforms_convolve_and_have_their_transposes(sides, monkeypatch):
+    monkeypatch.setattr(convolution, "prefers_dense", lambda device: True)
+    monkeypatch.setattr(convolution, "_transforms", convolution._transforms.__wrapped__)
+    inputs = [normal(0, 2, *sides, 3, 4), normal(1, 2, 5, 4, 3, 3)]
+    maps, _ = inputs = [each.requires_grad_() for each in inputs]
+    convolve = convolution.winograd.__wrapped__(maps.shape, 5, maps.dtype, maps.device)
+    found, expected = (
+        torch.autograd.grad(each(*inputs).square().sum(), inputs)
+        for each in (convolve, plain_convolution)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("side", [3, 7, 14, 42])
 def test_float32_convolution_is_accurate(side):
     maps, weight = normal(0, 1, side, side, 4, 32).relu(), normal(1, 1, 32, 32, 3, 3)
