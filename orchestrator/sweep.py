@@ -82,9 +82,8 @@ def run_sweep(config: Config, console: Console) -> bool:
         say(f"Output of {len(spoken)} trials, such as: {spoken[-1]}")
     if left_out := len(set(store.trial_ids()) - set(plan.queue.entries)):
         say(f"{left_out} stored trials ran with other settings or data, and are left out.")
-    say(
-        f"Report: {store.folder / 'report.html'}", f"Browse: metatrail ui {shlex.quote(config.out)}"
-    )
+    say(f"Report: {store.folder / 'report.html'}", f"Charts: {store.folder / 'figures'}")
+    say(f"Browse: metatrail ui {shlex.quote(config.out)}")
     return not any(study.study.problem for study in plan.studies)
 
 

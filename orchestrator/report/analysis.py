@@ -35,6 +35,10 @@ class Estimate(NamedTuple):
     ci95: float | None  # half the width of the interval; None for a single value
     n: int
 
+    @property
+    def excludes_zero(self) -> bool:
+        return self.ci95 is not None and abs(self.mean) > self.ci95
+
 
 def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)
@@ -148,12 +152,42 @@ class Outcome:
         return {measure: found[measure] for measure in sorted(found, key=_reading_order)}
 
     @property
+    def metric(self) -> str:
+        return "mse" if any(measure.metric == "mse" for measure in self.values) else "accuracy"
+
+    @cached_property
+    def score(self) -> BySeed:
+        """The result in one figure: a stream's overall accuracy, or the mean over test shapes."""
+        main = {m.setting: x for m, x in self.values.items() if m == ("", m.setting, self.metric)}
+        if OVERALL in main or not main:
+            return main.get(OVERALL, BySeed())
+        return BySeed((seed, x.mean(0).tolist()) for seed, x in _stacked([*main.values()]).items())
+
+    def scores(self, setting: str | None) -> BySeed:
+        """In one domain or shape, or else `score`."""
+        if setting is None:
+            return self.score
+        return self.values.get(Measure("", setting, self.metric), BySeed())
+
+    @property
     def gradients(self) -> int:
         return round(mean([trial.progress.gradients for trial in self.finals]))
 
     @property
     def seconds(self) -> float:
         return mean([trial.progress.seconds for trial in self.finals])
+
+
+class Lead(NamedTuple):
+    """The learner with the best mean, and how far it is ahead of each other, the closest first."""
+
+    leader: Outcome
+    gaps: list[tuple[Outcome, Estimate]]
+
+    @property
+    def is_clear(self) -> bool:
+        """Beyond noise against every other learner."""
+        return bool(self.gaps) and all(gap.excludes_zero for _, gap in self.gaps)
 
 
 @dataclass(frozen=True)
@@ -175,7 +209,7 @@ class Comparison:
     @property
     def metric(self) -> str:
         """The one that learners are compared by."""
-        return "mse" if any(measure.metric == "mse" for measure in self.measures) else "accuracy"
+        return self.finished[0].metric if self.finished else "accuracy"
 
     @cached_property
     def settings(self) -> list[str]:
@@ -202,16 +236,18 @@ class Comparison:
             return None
         return over_seeds(values) if self.seeds > 1 else interval(next(iter(values.values())))
 
-    def best(self, setting: str) -> Outcome | None:
-        measure = Measure("", setting, self.metric)
+    def lead(self, setting: str | None = None) -> Lead | None:
+        """Among the learners whose score is finite."""
         sign = -1 if self.metric == "mse" else 1
-        scores = [
-            (sign * over_seeds(outcome.values[measure]).mean, outcome)
-            for outcome in self.finished
-            if measure in outcome.values
+        means = [(sign * over_seeds(x).mean, o) for o in self.finished if (x := o.scores(setting))]
+        ranked = sorted((pair for pair in means if np.isfinite(pair[0])), key=lambda pair: -pair[0])
+        if not ranked:
+            return None
+        leader, *others = (outcome for _, outcome in ranked)
+        gaps = [
+            (o, self.estimate(paired(leader.scores(setting), o.scores(setting)))) for o in others
         ]
-        finite = [pair for pair in scores if np.isfinite(pair[0])]
-        return max(finite, key=lambda pair: pair[0])[1] if finite else None
+        return Lead(leader, [(o, gap._replace(mean=sign * gap.mean)) for o, gap in gaps if gap])
 
     @cached_property
     def notes(self) -> list[str]:

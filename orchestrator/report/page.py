@@ -1,24 +1,27 @@
-"""`report.html`, one self-contained page, and its tables as CSV and LaTeX in `tables/`."""
+"""`report.html`, one self-contained page, with its tables in `tables/` and charts in `figures/`."""
 
 import hashlib
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from metatrail.orchestrator.report import tables
+from metatrail.orchestrator.report import side_by_side, tables
 from metatrail.orchestrator.report.analysis import Comparison, comparisons
 from metatrail.orchestrator.report.drawing import figures
 from metatrail.orchestrator.report.drawing.block_graph import graph_svg
 from metatrail.orchestrator.report.drawing.charts import Chart
 from metatrail.orchestrator.report.drawing.templating import render
-from metatrail.orchestrator.report.side_by_side import side_by_side
+from metatrail.orchestrator.report.side_by_side import SideBySide
 from metatrail.orchestrator.report.table_formats import Table
+from metatrail.orchestrator.report.wording import glossary, verdict
 from metatrail.orchestrator.storage.schema import Trial, as_file_name
 from metatrail.orchestrator.storage.store import Store
 
 PAGE = "report.html"
-TABLE_LINK = re.compile(r'<a href="(tables/[\w-]+\.(?:csv|tex))">')
+FILE_LINK = re.compile(r'<a href="((?:tables|figures)/[\w-]+\.(?:csv|tex|pdf|png))">\w+</a>')
+MOST_CHARTED = 12  # experiments; the charts of each take seconds to draw
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,30 @@ class Section:
 
 @dataclass(frozen=True)
 class Chapter:
-    """One experiment."""
+    """One experiment, or several side by side."""
 
-    comparison: Comparison
+    title: str
     slug: str
     sections: list[Section]
+    notes: list[str]
+    problems: list[str]
+    terms: dict[str, str]
+    verdict: str = ""
+
+    def stem(self, part: Table | Chart) -> str:
+        folder = "tables" if isinstance(part, Table) else "figures"
+        return f"{folder}/{self.slug}-{_file_name(part.name)}"
 
 
 def report_files(store: Store) -> list[str]:
-    """The page, if there is one, and its tables. Other files in `tables/` are the user's."""
+    """The page, if there is one, and the files that it links to. All others are the user's."""
     path = store.folder / PAGE
-    return [PAGE, *TABLE_LINK.findall(path.read_text("utf-8", "replace"))] if path.is_file() else []
+    return [PAGE, *FILE_LINK.findall(path.read_text("utf-8", "replace"))] if path.is_file() else []
+
+
+def without_links(page: bytes) -> bytes:
+    """For a viewer that lets a page open no file, as MLflow's: each link becomes a name."""
+    return FILE_LINK.sub(r"<code>\1</code>", page.decode(errors="replace")).encode()
 
 
 def write_report(store: Store, others: Sequence[Store] = ()) -> None:
@@ -52,25 +68,48 @@ def write_report(store: Store, others: Sequence[Store] = ()) -> None:
     if whole and digest.encode() in (store.folder / PAGE).read_bytes():
         return
 
-    chapters = [_chapter(store, comparison) for comparison in comparisons(store)]
-    beside = side_by_side([store, *others]) if others else []
-    named = [("sweeps", table, list[str]()) for table in beside]
-    for chapter in chapters:
-        own = (table for section in chapter.sections for table in section.tables)
-        named += [(chapter.slug, table, chapter.comparison.notes) for table in own]
-    files: dict[str, bytes] = {}
-    for slug, table, notes in named:
-        stem = f"tables/{slug}-{table.name}"
-        files |= {f"{stem}.csv": table.csv(notes), f"{stem}.tex": table.latex(notes)}
+    found, beside = comparisons(store), side_by_side.sweeps([store, *others]) if others else []
+    chapters = [
+        *(_overview("Sweeps side by side", "sweeps", each) for each in beside),
+        *(_overview("The grid", "grid", each) for each in side_by_side.grid(found)),
+        *(_chapter(store, each, charted=len(found) <= MOST_CHARTED) for each in found),
+    ]
+    files = {name: content for chapter in chapters for name, content in _files(chapter).items()}
     for name, content in files.items():
         store.write(name, content)
     for name in {*old_files} - {PAGE, *files}:
         store.remove(name)
-    values = {"sweep": store.sweep(), "chapters": chapters, "beside": beside, "digest": digest}
+    pictures = {name: b64encode(x).decode() for name, x in files.items() if name.endswith(".png")}
+    values = {"sweep": store.sweep(), "chapters": chapters, "pictures": pictures, "digest": digest}
     store.write(PAGE, render("report.html", **values).encode())
 
 
-def _chapter(store: Store, comparison: Comparison) -> Chapter:
+def _files(chapter: Chapter) -> dict[str, bytes]:
+    from metatrail.orchestrator.report.drawing.plotting import pictures  # matplotlib loads slowly
+
+    files = {}
+    for section in chapter.sections:
+        for table in section.tables:
+            files[f"{chapter.stem(table)}.csv"] = table.csv(chapter.notes)
+            files[f"{chapter.stem(table)}.tex"] = table.latex(chapter.notes)
+        for chart in section.charts:
+            drawn = pictures(replace(chart, note=" ".join([chart.note, *chapter.notes])))
+            files |= {f"{chapter.stem(chart)}.{suffix}": x for suffix, x in drawn.items()}
+    return files
+
+
+def _overview(title: str, slug: str, compared: SideBySide) -> Chapter:
+    sections = [Section("Results", [compared.table()])]
+    sections += [
+        Section(f"Along {axis}", [compared.table_along(axis)], [compared.chart_along(axis)])
+        for axis in compared.axes
+    ]
+    terms = glossary(*compared.comparisons)
+    learners = {name: terms[name] for name in compared.learners if name in terms}
+    return Chapter(title, slug, sections, compared.notes, compared.problems, learners)
+
+
+def _chapter(store: Store, comparison: Comparison, charted: bool) -> Chapter:
     experiment = comparison.experiment
     trials = _named_trials(store, comparison)
     results = tables.result_tables(comparison)
@@ -83,7 +122,7 @@ def _chapter(store: Store, comparison: Comparison) -> Chapter:
         Section("Compute", charts=figures.against_compute(comparison)),
         Section(
             "Features",
-            charts=figures.embeddings(comparison),
+            charts=figures.embeddings(comparison) if charted else [],
             about="t-SNE of the features of test classes before adapting, one colour a class.",
         ),
         Section(
@@ -91,12 +130,25 @@ def _chapter(store: Store, comparison: Comparison) -> Chapter:
             _filled([tables.searches(comparison, trials)]),
             rates,
             about="Each dot is a trial, at the last step that all reached. The ring marks the "
-            "winner, and a cross one that diverged or failed.",
+            "winner, and a cross one that diverged or failed." * charted,
         ),
         Section("Failures", _filled([tables.failures(trials)])),
     ]
-    slug = as_file_name(experiment.title.replace(".", "_"))
-    return Chapter(comparison, slug, [s for s in sections if s.tables or s.charts])
+    sections = sections if charted else [replace(section, charts=[]) for section in sections]
+    return Chapter(
+        experiment.title,
+        _file_name(experiment.title),
+        [section for section in sections if section.tables or section.charts],
+        comparison.notes,
+        comparison.problems,
+        glossary(comparison),
+        verdict(comparison),
+    )
+
+
+def _file_name(text: str) -> str:
+    """With no dot, after which LaTeX would look for the suffix."""
+    return as_file_name(text.replace(".", "_"))
 
 
 def _graphs(comparison: Comparison) -> list[Section]:

@@ -10,10 +10,12 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from metatrail.orchestrator.report.analysis import comparisons, over_seeds
-from metatrail.orchestrator.report.side_by_side import side_by_side
+from metatrail.orchestrator.report import side_by_side
+from metatrail.orchestrator.report.analysis import Comparison, comparisons, over_seeds
+from metatrail.orchestrator.report.side_by_side import SideBySide
 from metatrail.orchestrator.report.table_formats import Table, csv_bytes, printable
 from metatrail.orchestrator.report.tables import main_results
+from metatrail.orchestrator.report.wording import verdict
 from metatrail.orchestrator.storage.schema import cell_text
 from metatrail.orchestrator.storage.store import Store
 
@@ -62,27 +64,38 @@ def print_results(store: Store, console: Console, others: Sequence[Store] = ()) 
     def say(text: str, style: str) -> None:
         console.print(Text(printable(text), style))
 
-    def show(table: Table, labels: int, costs: int) -> None:
+    def show(heading: str, table: Table, labels: int, costs: int) -> None:
+        say(heading, "bold")
         for columns in fitting_columns(table, console.width, labels, costs):
             console.print(for_terminal(table, columns))
         say(table.caption, "dim")
 
-    for comparison in comparisons(store):
+    def remark(about: Comparison | SideBySide) -> None:
+        for note in about.notes:
+            say(f"Note: {note}", "yellow")
+        for problem in about.problems:
+            say(problem, "red")
+
+    found = comparisons(store)
+    grids = side_by_side.grid(found)
+    in_grids = {each.experiment.title for grid in grids for each in grid.comparisons}
+    for comparison in (each for each in found if each.experiment.title not in in_grids):
         console.print()
+        title = comparison.experiment.title
         if comparison.finished:
             table = main_results(comparison)
-            say(f"{comparison.experiment.title}: {table.title}", "bold")
-            show(table, labels=1, costs=len(table.header) - len(comparison.settings) - 1)
+            costs = len(table.header) - len(comparison.settings) - 1
+            show(f"{title}: {table.title}", table, labels=1, costs=costs)
         else:
-            say(f"{comparison.experiment.title}: no results yet", "bold")
-        for note in comparison.notes:
-            say(f"Note: {note}", "yellow")
-        for problem in comparison.problems:
-            say(problem, "red")
-    for table in side_by_side([store, *others]) if others else []:
+            say(f"{title}: no results yet", "bold")
+        remark(comparison)
+        if answer := verdict(comparison):
+            say(answer, "")
+    for compared in [*grids, *(side_by_side.sweeps([store, *others]) if others else [])]:
         console.print()
-        say(table.title, "bold")
-        show(table, labels=2, costs=0)
+        table = compared.table()
+        show(table.title, table, labels=1 + len(compared.keys), costs=2)
+        remark(compared)
 
 
 def fitting_columns(table: Table, width: int, labels: int, costs: int) -> Iterator[list[int]]:

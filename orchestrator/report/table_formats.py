@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,11 @@ from metatrail.orchestrator.report.analysis import Estimate
 
 Cell = str | int | float | Estimate | None
 
+COLUMN_LETTERS, PAGE_LETTERS = 50, 90  # that fit a paper's column and page, in small type
+SHRINK_TO_FIT = (
+    r"\providecommand{\resizebox}[3]{#3}% With graphicx, the table shrinks to fit.",
+    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+)
 FORMULA_STARTS = ("=", "+", "-", "@")
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -61,27 +67,36 @@ class Table:
         return csv_bytes([[*lines[0], "notes"], *([*line, remark] for line in lines[1:])])
 
     def latex(self, notes: Sequence[str]) -> bytes:
+        numeric = self.numeric
+
+        def cell(text: str, row: int, column: int) -> str:
+            text = as_latex(text)
+            if numeric[column] and text[1:]:
+                text = re.sub("^-", "$-$", text)
+            return rf"\textbf{{{text}}}" if (row, column) in self.bold else text
+
         body = [
-            [
-                rf"\textbf{{{as_latex(text)}}}" if (r, c) in self.bold else as_latex(text)
-                for c, text in enumerate(row)
-            ]
-            for r, row in enumerate(self.texts)
+            [cell(text, r, c) for c, text in enumerate(row)] for r, row in enumerate(self.texts)
         ]
-        caption = " ".join([f"{self.title}.", self.caption, *notes])
-        lines = [
-            r"% Needs \usepackage{booktabs}",
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{as_latex(caption)}}}",
-            rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in self.numeric)}}}",
+        tabular = [
+            rf"\begin{{tabular}}{{{''.join('r' if right else 'l' for right in numeric)}}}",
             r"\toprule",
             " & ".join(map(as_latex, self.header)) + r" \\",
             r"\midrule",
             *(" & ".join(row) + r" \\" for row in body),
             r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
+            r"\end{tabular}%",
+        ]
+        letters = sum(max(map(len, x)) + 3 for x in zip(self.header, *self.texts, strict=True))
+        place = "table" if letters <= COLUMN_LETTERS else "table*"
+        caption = " ".join([f"{self.title[:1].upper()}{self.title[1:]}.", self.caption, *notes])
+        lines = [
+            r"% Needs \usepackage{booktabs}",
+            rf"\begin{{{place}}}",
+            r"\centering\small",
+            rf"\caption{{{as_latex(caption)}}}\smallskip",
+            *(tabular if letters <= PAGE_LETTERS else [*SHRINK_TO_FIT, *tabular, "}"]),
+            rf"\end{{{place}}}",
         ]
         return "".join(f"{line}\n" for line in lines).encode()
 

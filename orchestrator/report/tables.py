@@ -1,6 +1,5 @@
 """The tables of both papers, and those that every sweep gets."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import combinations
@@ -23,7 +22,9 @@ from metatrail.orchestrator.storage.schema import Trial, Value
 
 METRIC_NAMES = {"accuracy": "test accuracy (%)", "mse": "test MSE (lower is better)"}
 ONLINE_ACCURACY = Measure("", OVERALL, "accuracy")
-EPISODES = "Episodes are those of each shape and seed. "
+EPISODES = "Episodes are those of each shape and seed."
+BOLD = "Bold marks a lead beyond noise"
+CLEAR_LEAD = f"{BOLD}, here over every other learner."
 COST = "Gradient evaluations and seconds are those of one final run, on average."
 
 
@@ -42,20 +43,21 @@ def result_tables(comparison: Comparison) -> list[Table]:
 def main_results(comparison: Comparison) -> Table:
     """Learners and their variants by domain or by shape, beside what they cost."""
     settings, metric = comparison.settings, comparison.metric
-    best = [comparison.best(setting) for setting in settings]
+    leaders = [x.leader if x and x.is_clear else None for x in map(comparison.lead, settings)]
     few_shot = comparison.experiment.kind == "few_shot"
     rows: list[list[Cell]] = []
     bold: set[tuple[int, int]] = set()
     for outcome, variant in _with_variants(comparison, metric):
         values = [outcome.values.get(Measure(variant, setting, metric)) for setting in settings]
         cost: list[Cell] = [None, None] if variant else [outcome.gradients, outcome.seconds]
-        if not variant and comparison.finished[1:]:
-            bold |= {(len(rows), n) for n, leader in enumerate(best, 1) if leader is outcome}
+        if not variant:
+            bold |= {(len(rows), n) for n, leader in enumerate(leaders, 1) if leader is outcome}
         if few_shot:
             cost.insert(0, max(len(each) for found in values if found for each in found.values()))
         rows.append([_label(outcome, variant), *map(comparison.estimate, values), *cost])
     header = ["learner", *settings, *(["episodes"] if few_shot else []), "gradients", "seconds"]
-    caption = f"{comparison.intervals} {EPISODES if few_shot else ''}{COST}"
+    said = [comparison.intervals, CLEAR_LEAD * bool(comparison.finished[1:]), EPISODES * few_shot]
+    caption = " ".join(filter(None, [*said, COST]))
     return Table("results", METRIC_NAMES[metric], header, rows, caption, bold, decimals(metric))
 
 
@@ -73,11 +75,12 @@ def differences(comparison: Comparison) -> Table:
         ]
         rows.append([ours.learner, theirs.learner, *gaps])
         for c, gap in enumerate(gaps, 2):
-            if gap and gap.ci95 is not None and abs(gap.mean) > gap.ci95:
+            if gap and gap.excludes_zero:
                 bold.add((r, c))
     caption = (
         f"Differences in {METRIC_NAMES[comparison.metric]}, on the same tasks. "
-        f"{comparison.intervals} Bold intervals exclude 0, uncorrected for multiple comparisons."
+        f"{comparison.intervals} {BOLD}: the interval excludes 0, uncorrected for multiple "
+        "comparisons."
     )
     header = ["learner", "minus", *comparison.settings]
     return Table(
@@ -93,7 +96,8 @@ def differences(comparison: Comparison) -> Table:
 
 def rank_and_regret(comparison: Comparison) -> Table:
     outcomes = [outcome for outcome in comparison.finished if ONLINE_ACCURACY in outcome.values]
-    best = comparison.best(OVERALL)
+    lead = comparison.lead()
+    best = lead and lead.leader
     rows: list[list[Cell]] = []
     if best and outcomes[1:]:
         all_ranks = ranks([outcome.values[ONLINE_ACCURACY] for outcome in outcomes])
@@ -104,7 +108,7 @@ def rank_and_regret(comparison: Comparison) -> Table:
             rows.append([outcome.learner, *map(comparison.estimate, [rank, regret, total])])
     caption = (
         "Ranks are by task, with ties averaged. Regret is the points of accuracy lost to "
-        f"{best.learner if best else ''}, the best learner here. {comparison.intervals}"
+        f"{best.learner if best else ''}, which has the highest mean. {comparison.intervals}"
     )
     header = ["learner", "average rank", "regret per task", "total regret"]
     return Table("ranks", "average rank and regret", header, rows, caption)
@@ -175,7 +179,7 @@ def block_use(outcome: Outcome) -> Table:
             shares = [100 * uses[block, domain] / count for domain, count in tasks.items()]
             rows.append([layer, block + 1, blocks.count(block), *shares])
     header = ["layer", "block", "tasks", *(f"{domain or 'all tasks'} (%)" for domain in tasks)]
-    name = re.sub(r"\W", "_", f"blocks_of_{outcome.learner}")[:100]
+    name = f"blocks_of_{outcome.learner}"
     caption = "The share of each domain's tasks that use the block, under the first seed."
     return Table(name, "block use by domain and layer", header, rows, caption, decimals=0)
 
@@ -187,8 +191,8 @@ def error_ratios(comparison: Comparison) -> Table:
         for outcome, variant in _with_variants(comparison, "query_error_ratio"):
             values = [outcome.values.get(Measure(variant, setting, m)) for m in metrics]
             if any(values):
-                rows.append([setting, _label(outcome, variant), *map(comparison.estimate, values)])
-    header = ["shape", "learner", "support (%)", "query (%)", "query MSE", "least squares MSE"]
+                rows.append([_label(outcome, variant), setting, *map(comparison.estimate, values)])
+    header = ["learner", "shape", "support (%)", "query (%)", "query MSE", "least squares MSE"]
     caption = (
         "The error after adapting, as a share of the error before: lower is better, but a worse "
         f"start lowers it too, so read it with the MSE. {comparison.intervals}"

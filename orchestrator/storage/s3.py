@@ -24,7 +24,7 @@ RENEW_SECONDS, LEASE_SECONDS = 10.0, 60.0
 SETTLE_SECONDS = 1.0  # of two drivers that start together, the later write wins
 TRANSFERS = 16
 MIRRORED = {"sweep.json", "tracking.json", "summary.csv", "report.html"}
-MIRRORED |= {"trials", "models", "replay", "tables", "earlier"}  # the rest is MLflow's
+MIRRORED |= {"trials", "models", "replay", "tables", "figures", "earlier"}  # not MLflow's files
 
 
 def is_mirrored(name: str) -> bool:

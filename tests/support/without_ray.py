@@ -4,6 +4,7 @@ from rich.console import Console
 
 from metatrail.orchestrator import sweep
 from metatrail.orchestrator.config import loading
+from metatrail.orchestrator.report.drawing import plotting
 from metatrail.orchestrator.search.plan import Plan
 from metatrail.orchestrator.search.trial_queue import TrialQueue
 
@@ -30,6 +31,7 @@ def run_here(monkeypatch, *overrides, stop_after=None):
 
     with monkeypatch.context() as patch:
         patch.setattr(TrialQueue, "start", noting_start)
+        patch.setattr(plotting, "pictures", lambda chart: {"pdf": b"", "png": b""})  # for speed
         patch.setattr(Plan, "record", record_or_stop)
         assert sweep.run_sweep(loading.load([*overrides, "workers=0"]), Console(width=200))
     return started

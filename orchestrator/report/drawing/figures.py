@@ -1,16 +1,13 @@
 """The figures of both papers, and those that every sweep gets."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 import numpy as np
 
 from metatrail.orchestrator.report.analysis import (
-    OVERALL,
-    BySeed,
     Comparison,
     Estimate,
-    Measure,
     Outcome,
     edges,
     mean,
@@ -18,10 +15,9 @@ from metatrail.orchestrator.report.analysis import (
 )
 from metatrail.orchestrator.report.drawing.charts import Axis, Chart, Mark, Series
 from metatrail.orchestrator.report.drawing.templating import colour
-from metatrail.orchestrator.report.tables import METRIC_NAMES, ONLINE_ACCURACY
+from metatrail.orchestrator.report.tables import METRIC_NAMES
 from metatrail.orchestrator.storage.schema import Embedding, Range, Study, Trial, Value
 
-SMALL = (300, 210)
 TASK = Axis("task", whole=True)
 ACCURACY = Axis(METRIC_NAMES["accuracy"])
 
@@ -35,28 +31,22 @@ def learning_charts(comparison: Comparison) -> list[Chart]:
 
 
 def along_the_stream(comparison: Comparison) -> list[Chart]:
-    def accuracy(outcome: Outcome) -> BySeed:
-        return outcome.values.get(ONLINE_ACCURACY, BySeed())
+    def running_mean(values: list[float]) -> list[float]:
+        return [total / n for n, total in enumerate(accumulate(values), 1)]
 
-    def each_task(outcome: Outcome) -> list[Mark]:
-        return _numbered(_seed_means(accuracy(outcome)))
-
-    def so_far(outcome: Outcome) -> list[Mark]:
-        sums = accumulate(_seed_means(accuracy(outcome)))
-        return _numbered(total / n for n, total in enumerate(sums, 1))
-
-    note = "Means over seeds."
+    note = _bands(comparison)
+    each_task = _lines(comparison, lambda o: _curve(o.score.values()))
+    so_far = _lines(comparison, lambda o: _curve(map(running_mean, o.score.values())))
     charts = [
-        Chart("Accuracy along the stream", TASK, ACCURACY, _lines(comparison, each_task), note),
-        Chart("Mean accuracy so far", TASK, ACCURACY, _lines(comparison, so_far), note),
+        Chart("stream", "Accuracy along the stream", TASK, ACCURACY, each_task, note),
+        Chart("so_far", "Mean accuracy so far", TASK, ACCURACY, so_far, note),
     ]
-    if (best := comparison.best(OVERALL)) and comparison.finished[1:]:
-        ahead = accuracy(best)
+    if (lead := comparison.lead()) and lead.gaps:
+        ahead, title = lead.leader.score, f"Regret against {lead.leader.learner}"
         regrets = _lines(
-            comparison, lambda o: _numbered(accumulate(_seed_means(paired(ahead, accuracy(o)))))
+            comparison, lambda o: _curve(map(accumulate, paired(ahead, o.score).values()))
         )
-        lost = Axis("points of accuracy lost")
-        charts.append(Chart(f"Regret against {best.learner}", TASK, lost, regrets, note))
+        charts.append(Chart("regret", title, TASK, Axis("points of accuracy lost"), regrets, note))
     return charts
 
 
@@ -65,30 +55,28 @@ def task_by_time(comparison: Comparison) -> list[Chart]:
     charts = []
     for outcome in comparison.finished:
         runs = [trial.progress for trial in outcome.finals]
-        lines = {"on arrival": outcome.values.get(ONLINE_ACCURACY, BySeed())}
+        lines = {"on arrival": list(outcome.score.values())}
         for step in sorted(set.intersection(*(set(run.reviews) for run in runs))):
-            lines[f"after task {step}"] = BySeed(enumerate(run.reviews[step] for run in runs))
+            lines[f"after task {step}"] = [run.reviews[step] for run in runs]
         series = [
-            Series(label, colour(n), _numbered(_seed_means(values)))
+            Series(label, colour(n), _curve(values), shape=n)
             for n, (label, values) in enumerate(lines.items())
         ]
         if series[1:]:
-            charts.append(
-                Chart(outcome.learner, TASK, ACCURACY, series, "Means over seeds.", SMALL)
-            )
+            name, note = f"forgetting_of_{outcome.learner}", _bands(comparison)
+            charts.append(Chart(name, outcome.learner, TASK, ACCURACY, series, note, small=True))
     return charts
 
 
 def by_shape(comparison: Comparison) -> Chart:
     def marks(outcome: Outcome) -> list[Mark]:
-        measures = [Measure("", setting, comparison.metric) for setting in comparison.settings]
-        estimates = [comparison.estimate(outcome.values.get(measure)) for measure in measures]
-        return [_mark(n, estimate) for n, estimate in enumerate(estimates) if estimate]
+        estimates = map(comparison.estimate, map(outcome.scores, comparison.settings))
+        return [mark(n, estimate) for n, estimate in enumerate(estimates) if estimate]
 
     series = [one._replace(style="line dots") for one in _lines(comparison, marks)]
-    shapes = Axis("ways and shots", names=dict(enumerate(comparison.settings)))
-    score = Axis(METRIC_NAMES[comparison.metric])
-    return Chart("Test result by shape", shapes, score, series, _bars(comparison))
+    shapes = Axis("ways (w) and shots (s)", names=dict(enumerate(comparison.settings)))
+    score, note = Axis(METRIC_NAMES[comparison.metric]), bars(comparison.intervals)
+    return Chart("by_shape", "Test result by shape", shapes, score, series, note)
 
 
 def validation_curves(comparison: Comparison) -> Chart:
@@ -97,40 +85,33 @@ def validation_curves(comparison: Comparison) -> Chart:
     def marks(outcome: Outcome) -> list[Mark]:
         by_step = zip(*(trial.progress.curve for trial in outcome.finals), strict=True)
         sign = -1 if regression else 1
-        return [Mark(points[0].step, sign * mean([p.score for p in points])) for points in by_step]
+        return [_banded(at[0].step, [sign * p.score for p in at]) for at in by_step]
 
     steps, series = Axis("meta-batch", whole=True), _lines(comparison, marks)
-    note = "Means over seeds and shapes, on validation tasks."
-    return Chart("Meta-training", steps, _validation_axis(regression), series, note)
+    note = f"On validation tasks of all shapes. {_bands(comparison)}"
+    return Chart("training", "Meta-training", steps, _validation_axis(regression), series, note)
 
 
 def against_compute(comparison: Comparison) -> list[Chart]:
     if not comparison.finished:
         return []
     online = comparison.experiment.kind == "online"
+    note = bars(comparison.intervals) + ("" if online else " The score is the mean over shapes.")
 
-    def pooled(outcome: Outcome) -> Estimate | None:
-        """A seed's episodes of every shape, together."""
-        if online:
-            return comparison.estimate(outcome.values.get(ONLINE_ACCURACY))
-        values = BySeed()
-        for setting in comparison.settings:
-            for seed, own in outcome.values.get(
-                Measure("", setting, comparison.metric), {}
-            ).items():
-                values[seed] = [*values.get(seed, []), *own]
-        return comparison.estimate(values)
+    def chart(name: str, label: str, cost: Callable[[Outcome], float]) -> Chart:
+        def marks(outcome: Outcome) -> list[Mark]:
+            estimate = comparison.estimate(outcome.score)
+            return [mark(cost(outcome), estimate)] if estimate else []
 
-    def chart(name: str, cost: Callable[[Outcome], float]) -> Chart:
-        lines = _lines(comparison, lambda o: [_mark(cost(o), e)] if (e := pooled(o)) else [])
-        x = Axis(name, log=all(cost(outcome) > 0 for outcome in comparison.finished))
-        series = [one._replace(style="dots") for one in lines]
-        note = _bars(comparison) + ("" if online else " All shapes are pooled.")
-        return Chart(f"Against {name}", x, Axis(METRIC_NAMES[comparison.metric]), series, note)
+        x = Axis(label, log=all(cost(outcome) > 0 for outcome in comparison.finished))
+        series = [one._replace(style="dots") for one in _lines(comparison, marks)]
+        return Chart(
+            name, f"Against {label}", x, Axis(METRIC_NAMES[comparison.metric]), series, note
+        )
 
     return [
-        chart("gradient evaluations", lambda outcome: outcome.gradients),
-        chart("seconds", lambda outcome: outcome.seconds),
+        chart("gradients", "gradient evaluations", lambda outcome: outcome.gradients),
+        chart("seconds", "seconds", lambda outcome: outcome.seconds),
     ]
 
 
@@ -140,9 +121,10 @@ def growth(trial: Trial) -> Chart:
     for layer, used in enumerate(layers):
         apart = 0.03 * (layer - (len(layers) - 1) / 2)  # or equal counts would hide each other
         counts = (len(set(used[: n + 1])) + apart for n in range(len(used)))
-        series.append(Series(f"layer {layer + 1}", colour(layer), _numbered(counts)))
+        series.append(Series(f"layer {layer + 1}", colour(layer), _curve([counts]), shape=layer))
     blocks = Axis("blocks", whole=True, include=[1, 2])
-    return Chart("Growth of the graph", TASK, blocks, series, "Under the first seed.")
+    name = f"growth_of_{trial.spec.learner.name}"
+    return Chart(name, "Growth of the graph", TASK, blocks, series, "Under the first seed.")
 
 
 def score_by_rate(study: Study, trials: dict[str, Trial]) -> list[Chart]:
@@ -175,7 +157,8 @@ def score_by_rate(study: Study, trials: dict[str, Trial]) -> list[Chart]:
             f"The winner lies at the {at_edge[name]} edge of the range." if name in at_edge else ""
         )
         title = f"{study.learner}: {name}, at step {step}"
-        return Chart(title, x, _validation_axis(regression), series, note, SMALL, legend=False)
+        file, y = f"search_of_{study.learner}-{name}", _validation_axis(regression)
+        return Chart(file, title, x, y, series, note, small=True, legend=False)
 
     return [chart(name, bounds) for name, bounds in study.space.items()]
 
@@ -201,14 +184,15 @@ def _tsne(learner: str, embedding: Embedding) -> Chart:
     series = [
         Series(
             f"class {label + 1}",
-            f"hsl({360 * n // len(classes)} 65% {(42, 64)[n % 2]}%)",
+            colour(n),
             [Mark(x, y) for x, y in points[labels == label].tolist()],
             "dots",
+            shape=n,
         )
         for n, label in enumerate(classes)
     ]
     blank = Axis("", names={})
-    return Chart(learner, blank, blank, series, size=(340, 300), legend=False)
+    return Chart(f"features_of_{learner}", learner, blank, blank, series, small=True, legend=False)
 
 
 def _rate_axis(
@@ -228,21 +212,35 @@ def _validation_axis(regression: bool) -> Axis:
 
 
 def _lines(comparison: Comparison, marks: Callable[[Outcome], list[Mark]]) -> list[Series]:
-    """A learner has the same colour in every chart."""
-    return [Series(o.learner, colour(n), marks(o)) for n, o in enumerate(comparison.finished)]
+    """A learner looks the same in every chart."""
+    return [
+        Series(outcome.learner, colour(n), marks(outcome), shape=n)
+        for n, outcome in enumerate(comparison.outcomes)
+        if outcome.values
+    ]
 
 
-def _bars(comparison: Comparison) -> str:
-    return comparison.intervals.replace("±", "Each bar").replace(": Each", ": each")
+def bars(intervals: str) -> str:
+    return intervals.replace("±", "Each bar").replace(": Each", ": each")
 
 
-def _mark(x: float, estimate: Estimate) -> Mark:
+def _bands(comparison: Comparison) -> str:
+    if comparison.seeds == 1:
+        return "One seed, so there are no bands."
+    return f"Means over {comparison.seeds} seeds; a band is one standard error either way."
+
+
+def mark(x: float, estimate: Estimate) -> Mark:
     return Mark(x, estimate.mean, estimate.ci95 or 0)
 
 
-def _seed_means(values: BySeed) -> list[float]:
-    return [mean(of_task) for of_task in zip(*values.values(), strict=True)]
+def _banded(x: float, seeds: Sequence[float]) -> Mark:
+    """The 95% interval of a few seeds is so wide at one point that it would hide the curves."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.std(seeds, ddof=1) / np.sqrt(len(seeds)) if seeds[1:] else 0
+    return Mark(x, mean(seeds), float(error))
 
 
-def _numbered(values: Iterable[float]) -> list[Mark]:
-    return [Mark(n, value) for n, value in enumerate(values, 1)]
+def _curve(seeds: Iterable[Iterable[float]]) -> list[Mark]:
+    """From each seed's values along a stream."""
+    return [_banded(n, at) for n, at in enumerate(zip(*seeds, strict=True), 1)]
