@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -206,11 +206,7 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
     return Batch(*(torch.cat(tensors) for tensors in zip(*batches, strict=True)))
 
 
-Lesson = TypeVar("Lesson", contravariant=True)
-Examples = TypeVar("Examples", contravariant=True)
-
-
-class Learner(Protocol[Lesson, Examples]):
+class Learner[Lesson, Examples](Protocol):
     """A frozen dataclass of settings with three methods, which leave the given state as it is."""
 
     def init(self, key: Key) -> State:

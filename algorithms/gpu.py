@@ -4,7 +4,6 @@ import statistics
 import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from metatrail.algorithms.gradients import REPLAYERS, gradient, inner_loop
 from metatrail.algorithms.networks import Network
 
 TOLERANCE = 1e-4  # float32 differs from float64 by about 1e-6 here, and TF32 by 1e-3 or more
-Result = TypeVar("Result")
 
 
 def use_float32() -> None:
@@ -68,7 +66,8 @@ def meta_gradient(key: Key, device: str) -> Tensor:
         return network.loss(adapted, episodes.query)
 
     weights = network.new_body(key) | network.new_head(key, 3, "random")
-    _, grads, _ = gradient(loss, weights, Episodes(*(Batch(x, targets) for x in images)))
+    support, query = (Batch(x, targets) for x in images)
+    _, grads, _ = gradient(loss, weights, Episodes(support, query))
     return torch.cat([grad.flatten() for grad in grads.values()])
 
 
@@ -85,7 +84,7 @@ def make_room_for(work: str) -> None:
     forget_recordings()
 
 
-def with_room(work: Callable[[], Result]) -> Result:
+def with_room[Result](work: Callable[[], Result]) -> Result:
     """Do some pure work, in ever smaller pieces while the card runs out of memory.
 
     Later work keeps to the size that fitted.

@@ -6,7 +6,7 @@ from itertools import chain
 
 from metatrail.datasets.files.archives import short_hash
 from metatrail.datasets.specs import DataError, some
-from metatrail.datasets.types import ImageClass, Item
+from metatrail.datasets.types import ImageClass
 
 PAPER_TEST, PAPER_TRAIN = 20, 80  # images of a class in OSML's streams
 
@@ -19,7 +19,7 @@ def fifth(count: int) -> int:
     return max(1, round(count / 5))
 
 
-def split_images(each: ImageClass[Item], test: int | None = None) -> ImageClass[Item]:
+def split_images[Item](each: ImageClass[Item], test: int | None = None) -> ImageClass[Item]:
     """Take the parts that a stream's class lacks from its training images, a fifth each."""
     train, validation, held = map(list, each.parts)
     if not held:
@@ -31,24 +31,24 @@ def split_images(each: ImageClass[Item], test: int | None = None) -> ImageClass[
     return each._replace(train=train, validation=validation, test=held)
 
 
-def split_like_paper(each: ImageClass[Item]) -> ImageClass[Item]:
+def split_like_paper[Item](each: ImageClass[Item]) -> ImageClass[Item]:
     """20 test images, and up to 80 of the others for training."""
     return split_images(each._replace(train=each.train[: PAPER_TEST + PAPER_TRAIN]), PAPER_TEST)
 
 
-def shuffled(classes: Sequence[ImageClass[Item]]) -> list[ImageClass[Item]]:
+def shuffled[Item](classes: Sequence[ImageClass[Item]]) -> list[ImageClass[Item]]:
     """An order that looks random, so that neighbours in the alphabet are parted."""
     return sorted(classes, key=lambda each: short_hash(each.title))
 
 
-def held_out(each: ImageClass[Item], part: str) -> ImageClass[Item]:
+def held_out[Item](each: ImageClass[Item], part: str) -> ImageClass[Item]:
     """Move a few-shot class from training to the part `validation` or `test`."""
     if part == "test":
         return each._replace(train=(), test=each.train)
     return each._replace(train=(), validation=each.train)
 
 
-def split_classes(classes: Sequence[ImageClass[Item]], ways: int) -> list[ImageClass[Item]]:
+def split_classes[Item](classes: Sequence[ImageClass[Item]], ways: int) -> list[ImageClass[Item]]:
     """Take the few-shot splits that are lacking from the training classes.
 
     The shares are miniImageNet's 64/16/20. A small data set gives up more, up to equal parts,
@@ -66,7 +66,7 @@ def split_classes(classes: Sequence[ImageClass[Item]], ways: int) -> list[ImageC
     return sorted(given + train, key=lambda each: each.title)
 
 
-def pooled(classes: Sequence[ImageClass[Item]]) -> list[ImageClass[Item]]:
+def pooled[Item](classes: Sequence[ImageClass[Item]]) -> list[ImageClass[Item]]:
     """With all their images in the training part."""
     return [each._replace(train=[*chain(*each.parts)], validation=[], test=[]) for each in classes]
 

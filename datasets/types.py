@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metatrail.datasets.specs import DataSpec, Kind
 
-Item = TypeVar("Item")
-Other = TypeVar("Other")
 EXAMPLES = 5  # of what is left out
 
 
@@ -39,7 +37,7 @@ class Picture(NamedTuple):
         return f"{self.member} in {Path(self.path).name}" if self.member else self.path
 
 
-class ImageClass(NamedTuple, Generic[Item]):
+class ImageClass[Item](NamedTuple):
     """One class: its pictures in a listing, its rows once they are decoded.
 
     In a stream a class has all three parts, and a final run trains on the first two.
@@ -62,7 +60,9 @@ class ImageClass(NamedTuple, Generic[Item]):
     def title(self) -> str:
         return "/".join(filter(None, (self.task or self.domain, self.name)))
 
-    def map(self, change: Callable[[Sequence[Item]], Sequence[Other]]) -> "ImageClass[Other]":
+    def map[Other](
+        self, change: Callable[[Sequence[Item]], Sequence[Other]]
+    ) -> "ImageClass[Other]":
         train, validation, test = map(change, self.parts)
         return ImageClass(
             self.name, train, validation, test, self.domain, self.task, self.transform

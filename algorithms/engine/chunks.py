@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from metatrail.algorithms.core import Weights
-
-Tree = TypeVar("Tree")
 
 CPU_POSITIONS = 2**16  # pixels, or vectors, in one piece
 GPU_POSITIONS = 2**22
@@ -56,7 +54,7 @@ def piece_size(count: int, *inputs: Tensor, weights: Weights | None = None) -> i
     return math.ceil(count / math.ceil(count / fitting))  # as even as their number allows
 
 
-def pieces(tree: Tree, tasks: int, size: int) -> list[Tree]:
+def pieces[Tree](tree: Tree, tasks: int, size: int) -> list[Tree]:
     """The tree for each run of `size` tasks. Tensors without axes, such as rates, stay whole."""
     if size >= tasks:
         return [tree]
@@ -67,7 +65,7 @@ def pieces(tree: Tree, tasks: int, size: int) -> list[Tree]:
     return [cut(start) for start in range(0, tasks, size)]
 
 
-def joined(trees: list[Tree]) -> Tree:
+def joined[Tree](trees: list[Tree]) -> Tree:
     """The inverse of `pieces`."""
     whole: Tree = trees[0] if len(trees) == 1 else tree_map(lambda *x: torch.cat(x), *trees)
     return whole

@@ -125,7 +125,7 @@ class OSMLPlus:
         owners = dict(enumerate(members))  # by group: the tasks whose classes it trains
         if self.setup.shared_head:  # the new task's classes stand for those of its whole group
             chances = chances * (groups == groups[-1])
-            owners = {groups[-1]: members[groups[-1]][-1:]}
+            owners = {int(groups[-1]): members[groups[-1]][-1:]}
         learning = {}
         for group, own in owners.items():
             classes = self.table([buffer[n]["classes"] for n in own], key)
@@ -133,9 +133,9 @@ class OSMLPlus:
 
         for step in range(self.meta_steps):
             random = (key / step).generator()
-            group = random.choice(groups, p=chances / chances.sum())
+            group = int(random.choice(groups, p=chances / chances.sum()))
             among = chances[members[group]]
-            picks = random.choice(len(among), self.meta_batch, p=among / among.sum())
+            picks = random.choice(len(among), self.meta_batch, p=among / among.sum()).tolist()
             drawn = [(n, tasks[buffer[members[group][n]]["place"]]) for n in picks]
             weights = learning[group]["weights"] | bodies[group]  # others' steps have moved it
             batch = self.pooled(drawn, len(weights["classes"]), key / step / "images")

@@ -108,7 +108,7 @@ class Setup:
     ) -> Replay:
         """Draw `count` of the tasks whose places are `among`: uniformly, or by `chances`."""
         shares = None if chances is None else chances / chances.sum()
-        picks = [among[n] for n in key.generator().choice(len(among), count, p=shares)]
+        picks = [among[n] for n in key.generator().choice(len(among), count, p=shares).tolist()]
         return Replay(picks, self.episodes([tasks[pick] for pick in picks], key))
 
     def replayed(

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 from metatrail.datasets.cache import locked, replacing
 from metatrail.datasets.files.archives import read_bytes, short_hash, stamp
 from metatrail.datasets.files.images import deep_span, open_image, unreadable
 from metatrail.datasets.specs import SKIP, Choice, DataError, some
-from metatrail.datasets.types import ImageClass, Item, LeftOut, Picture, Span
+from metatrail.datasets.types import ImageClass, LeftOut, Picture, Span
 
 ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # of a JPEG and a PNG that were written to the end
 LARGE_FILE_BYTES = 2**16
@@ -22,7 +21,6 @@ LARGE_FILE_BYTES = 2**16
 Content = tuple[str, Span | None]
 """A file's digest and, if it has over 8 bits, its values."""
 Classes = list[ImageClass[Picture]]
-Key = TypeVar("Key")
 
 
 def identified(classes: Classes, cache: Path) -> tuple[Classes, list[LeftOut]]:
@@ -74,7 +72,7 @@ def with_one_label(classes: Classes, skip: bool) -> tuple[Classes, list[LeftOut]
     return kept, LeftOut.of("Images that are in two classes", disputes)
 
 
-def without_copies(
+def without_copies[Item](
     classes: Sequence[ImageClass[Item]],
     content: Callable[[Item], Hashable],
     origin: Callable[[Item], Hashable] | None = None,
@@ -135,7 +133,9 @@ def _remembered(pictures: Sequence[Picture], cache: Path) -> list[Content]:
     return [(digest, span and Span(*span)) for digest, span in map(known.__getitem__, keys)]
 
 
-def _inspected(pictures: Mapping[Key, Picture], found: dict[Key, Content]) -> dict[Key, Content]:
+def _inspected[Key](
+    pictures: Mapping[Key, Picture], found: dict[Key, Content]
+) -> dict[Key, Content]:
     """Adds the content of each readable picture to `found`, and refuses the others."""
     problems = []
     for key, result in zip(pictures, _inspect_all(list(pictures.values())), strict=True):

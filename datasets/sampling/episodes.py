@@ -132,7 +132,7 @@ class ImageSampler:
     def gallery(self, key: Key, ways: int, shots: int) -> Batch:
         random, table = key.generator(), self.tables["test"]
         classes = table.choose(random, min(ways, len(table.counts)))
-        each = min(shots, table.counts[classes].min())
+        each = min(shots, int(table.counts[classes].min()))
         return self._batch(table.members(classes[None], random.random((1, 2, len(classes), each))))
 
     def _batch(self, rows: Indices, order: Indices | None = None) -> Batch:

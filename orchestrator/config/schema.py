@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 
@@ -20,7 +20,6 @@ from metatrail.orchestrator.storage.schema import (
 )
 
 MOST_TRIALS, MOST_SEEDS = 10_000, 1_000
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class Section(BaseModel):
@@ -114,7 +113,7 @@ class Config:
         return Path(self.running.cache or default_cache()).expanduser().resolve()
 
 
-def validated(model: type[Model], values: dict[str, Any], prefix: str) -> Model:
+def validated[Model: BaseModel](model: type[Model], values: dict[str, Any], prefix: str) -> Model:
     try:
         return model.model_validate(values, strict=True)
     except ValidationError as error:

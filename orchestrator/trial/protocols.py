@@ -16,6 +16,7 @@ from metatrail.algorithms.core import (
     Episodes,
     HasPathways,
     Key,
+    Learner,
     Metrics,
     Predictor,
     State,
@@ -74,7 +75,9 @@ def counted(progress: Progress, spec: TrialSpec, device: str) -> Iterator[None]:
     progress.gradients += meter.gradients - gradients
 
 
-def learn(learner: Any, state: State, lesson: object, key: Key) -> tuple[State, Metrics]:
+def learn(
+    learner: Learner[Any, Any], state: State, lesson: object, key: Key
+) -> tuple[State, Metrics]:
     return attempted(lambda: learner.learn(state, lesson, key / "learn"), key)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,12 +22,11 @@ CPU_VALUES, GPU_VALUES = 250_000, 4_000_000  # input values in one call of a lea
 
 DIVERGED_ABOVE = 1e12  # batch norm can keep a wrecked network finite, so size counts too
 
-Result = TypeVar("Result")
 Measurements = dict[str, list[float]]
 """By metric, one value for each episode."""
 
 
-def attempted(work: Callable[[], Result], key: Key) -> Result:
+def attempted[Result](work: Callable[[], Result], key: Key) -> Result:
     """A learner's work, with randomness that follows the key, and again if memory runs out."""
     return with_room(seeded(key)(work))
 
