@@ -57,8 +57,9 @@ def report_files(store: Store) -> list[str]:
 
 
 def without_links(page: bytes) -> bytes:
-    """For a viewer that lets a page open no file, as MLflow's: each link becomes a name."""
-    return FILE_LINK.sub(r"<code>\1</code>", page.decode(errors="replace")).encode()
+    """For MLflow, whose viewer follows no link. A link to a file becomes the file's name."""
+    text = re.sub("<nav>.*</nav>", "", page.decode(errors="replace"))
+    return FILE_LINK.sub(r"<code>\1</code>", text).encode()
 
 
 def write_report(store: Store, others: Sequence[Store] = ()) -> None:

@@ -70,6 +70,7 @@ class StudyPlan:
         self.candidates = [] if search.trials == 1 else searchers.up_front(learner, search)
         at_share = (min(m for m in spec.milestones if m >= r * spec.steps) for r in search.rungs)
         self.halving = Halving(sorted({*at_share, spec.steps}), search.keep)
+        self.study.rungs = self.halving.rungs
         self.entered: set[str] = set()  # the queue may have them from another cell of a grid
         self.begun, self.exhausted = False, search.method in ("sobol", "grid")
 

@@ -243,6 +243,7 @@ class Study(Record):
     space: dict[str, Range]
     basis: str = ""  # a hash of its data and settings, which more seeds or trials leave as it is
     search: list[str] = []  # trial 0 has the defaults
+    rungs: list[int] = []  # the steps at which the search compares its trials
     winner: str | None = None  # None while the search runs, or if there is no search
     finals: list[str] = []  # by seed; the first gives the exported model
     problem: str = ""  # why the learner ended without a result

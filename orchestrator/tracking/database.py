@@ -91,12 +91,26 @@ def relocate(uri: str, experiment_id: str, folder: Path, own_database: bool) -> 
     root = literal((folder / ARTIFACTS).as_uri(), String)
     ours = column("experiment_id").in_([int(experiment_id), *([0] if own_database else [])])
     of_run = root + "/" + column("run_uuid", String) + "/artifacts"
+    of_model = root + "/models/" + column("model_id", String) + "/artifacts"
     engine = create_engine(uri)
     with engine.begin() as database:
         for name, field, place in [
             ("experiments", "artifact_location", root),
             ("runs", "artifact_uri", of_run),
+            ("logged_models", "artifact_location", of_model),
         ]:
             stale = table(name, column(field)).update().where(ours, column(field) != place)
             database.execute(stale.values({field: place}))
+    engine.dispose()
+
+
+def delete_metrics(uri: str, run_id: str, names: set[str]) -> None:
+    """MLflow has no call for this either."""
+    from sqlalchemy import column, create_engine, table
+
+    engine = create_engine(uri)
+    with engine.begin() as database:
+        for name in ("metrics", "latest_metrics"):
+            ours = column("run_uuid") == run_id, column("key").in_(names)
+            database.execute(table(name).delete().where(*ours))
     engine.dispose()

@@ -1,4 +1,4 @@
-"""The one module that imports MLflow. It makes an experiment's runs equal to those it is given.
+"""Makes an MLflow experiment's runs equal to those it is given.
 
 MLflow itself is the only record of what has been sent, so a kill at any moment loses nothing and
 repeats nothing: a run is created together with the tags that identify it, and each update is the
@@ -9,16 +9,16 @@ import json
 import math
 import os
 import sqlite3
-import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import mlflow
-from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewType
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.db.utils import _upgrade_db
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
@@ -28,12 +28,15 @@ from metatrail.orchestrator.config.tracking_uri import DATABASES
 from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking import database
 from metatrail.orchestrator.tracking.experiment_link import ExperimentLink
-from metatrail.orchestrator.tracking.runs import TOTALS, Files, Run, as_key
+from metatrail.orchestrator.tracking.logged_models import MODEL, LoggedModels
+from metatrail.orchestrator.tracking.runs import CURVE, TOTALS, Files, Run, as_key
 from metatrail.orchestrator.tracking.tag_merge import tag_changes
 
 SWEEP, KEY, CREATED, FILES = (f"metatrail.{name}" for name in ("sweep", "key", "created", "files"))
-PARENT = "mlflow.parentRunId"
+PARENT, DESCRIPTION = "mlflow.parentRunId", "mlflow.note.content"
+LINKED = {"graph": ("Block graph", "block_graph.svg"), "report": ("Report", "report.html")}
 ASIDE = "metatrail.set_aside"  # on a run that we deleted, and so may restore
+LONGEST_DIGEST = 36
 STEP, REVISION = "step", "revision"  # metrics that say how far a run's other metrics have got
 
 
@@ -48,12 +51,13 @@ class Held:
     tags: dict[str, str]
     params: dict[str, str]
     metrics: dict[str, float]  # the latest of each
+    has_data: bool
 
     @classmethod
     def of(cls, run: mlflow.entities.Run) -> "Held":
         info, data = run.info, run.data
         deleted = info.lifecycle_stage != "active"
-        held = data.tags, data.params, data.metrics
+        held = data.tags, data.params, data.metrics, bool(run.inputs and run.inputs.dataset_inputs)
         return cls(info.run_id, info.artifact_uri, info.status, deleted, *held)
 
 
@@ -70,10 +74,20 @@ class MlflowSync:
             address.save(store)
         self.held: dict[str, dict[str, Held]] = {}  # by key, then by `Run.created`
         self.unsent: dict[str, Exception] = {}  # why a run's artifacts are missing
-        if self.uri.partition(":")[0].partition("+")[0] in DATABASES:
+        self.is_database = self.uri.partition(":")[0].partition("+")[0] in DATABASES
+        if self.is_database:
             database.relocate(self.uri, self.experiment_id, store.folder, self.local)
         self._checked: set[tuple[str, str]] = set()  # runs' files that are known to be there
         self._list_runs()
+
+    @cached_property
+    def models(self) -> LoggedModels:
+        return LoggedModels(self.client, self.experiment_id)
+
+    def save_views(self, tags: dict[str, str]) -> None:
+        held = self.client.get_experiment(self.experiment_id).tags
+        for name, text in tags.items() - held.items():
+            self.client.set_experiment_tag(self.experiment_id, name, text)
 
     def close(self) -> None:
         if self.engine:
@@ -89,6 +103,13 @@ class MlflowSync:
         held = self._held_for(run, tags)
         if held.deleted:  # by the user
             return
+        if run.curve and run.tags.get(CURVE) != held.tags.get(CURVE) and STEP in held.metrics:
+            self._forget_curve(run, held)
+        if run.data and not held.has_data:
+            name, digest = run.data
+            data = Dataset(name, digest[:LONGEST_DIGEST], "code", "{}")
+            self.client.log_inputs(held.id, [DatasetInput(data)])
+            held.has_data = True
         new_params = {name: text for name, text in run.params.items() if name not in held.params}
         metrics = _new_points(run, held) + _new_totals(run, held, retract)
         if metrics or new_params:
@@ -96,11 +117,13 @@ class MlflowSync:
             self.client.log_batch(held.id, metrics, params, synchronous=True)
         held.params |= new_params
         held.metrics |= {metric.key: metric.value for metric in metrics}
-        self._set_tags(held, tags)
+        self._set_tags(held, tags | ({} if parent else {DESCRIPTION: self._links(run, held)}))
         self._set_status(held, run.status, run.end_ms)
         try:
             for files in run.files:
                 self._send(files, held)
+            if retract:
+                self._set_model(run, held)
             self.unsent.pop(run.key, None)
         except Exception as error:  # a server's artifact store can fail alone; the rest goes on
             self.unsent[run.key] = error
@@ -121,6 +144,40 @@ class MlflowSync:
             if held.tags[KEY] not in keys:
                 self._set_aside(held)
                 yield
+
+    def _links(self, run: Run, held: Held) -> str:
+        page = f"#/experiments/{self.experiment_id}/runs/{held.id}/artifacts"
+        paths = {path for files in run.files for path in files.paths}
+        return " · ".join(
+            f"[{label}]({page}/{path})"
+            for name, (label, path) in LINKED.items()
+            if path in paths or f'"{path}"' in held.tags.get(f"{FILES}.{name}", "")
+        )
+
+    def _forget_curve(self, run: Run, held: Held) -> None:
+        """More seeds give a learner another mean curve. A server has to keep the old points too."""
+        if self.is_database:
+            names = {"score", STEP, *(as_key(name) for x in run.curve for name in x.metrics)}
+            database.delete_metrics(self.uri, held.id, names)
+        del held.metrics[STEP]
+
+    def _set_model(self, run: Run, held: Held) -> None:
+        """One that the user has deleted is not made again, since its run still has its version."""
+        if held.tags.get(MODEL) != (run.model and run.model.files.version):
+            self._remove_model(held)
+        if run.model and MODEL in held.tags:
+            self.models.mend(run.model, held.id)
+        elif run.model:
+            self.models.remove(held.id)  # any that a kill has left half made
+            self.models.add(run.model, held.id, run.end_ms, int(held.metrics.get(REVISION, 0)))
+            self.client.set_tag(held.id, MODEL, run.model.files.version, synchronous=True)
+            held.tags[MODEL] = run.model.files.version
+
+    def _remove_model(self, held: Held) -> None:
+        if MODEL in held.tags:
+            self.client.delete_tag(held.id, MODEL)
+            del held.tags[MODEL]
+            self.models.remove(held.id)
 
     def _active(self) -> list[Held]:
         return [held for runs in self.held.values() for held in runs.values() if not held.deleted]
@@ -158,6 +215,7 @@ class MlflowSync:
         if not sent.startswith("[") and "training.finetune_steps" in held.params:
             # An online model of format 1, which holds training images.
             get_artifact_repository(held.artifact_uri, self.uri).delete_artifacts("model")
+        self._remove_model(held)
         self._set_tags(held, {ASIDE: "true", "in_sweep": "false"}, only=True)
         self.client.delete_run(held.id)
         held.deleted = True
@@ -166,6 +224,7 @@ class MlflowSync:
         # Format 1 kept no record of what it wrote. Notes that several runs share were its own.
         unsure = [
             "mlflow.runName",
+            DESCRIPTION,
             *(["notes"] * (held.tags.get("notes") not in self._common_notes)),
         ]
         if not tag_changes(held.tags, wanted, only, unsure):
@@ -189,11 +248,7 @@ class MlflowSync:
         folders = {path.rpartition("/")[0] or None for path in (*files.paths, *earlier)}
         present = {file.path for each in folders for file in repository.list_artifacts(each)}
         if wanted := {*files.paths} - (present if sent == content else set()):
-            with tempfile.TemporaryDirectory() as folder:
-                for name, made in files.make().items():
-                    if name in wanted:
-                        Path(folder, name).parent.mkdir(exist_ok=True)
-                        Path(folder, name).write_bytes(made)
+            with files.written(wanted) as folder:
                 repository.log_artifacts(folder)
         for outdated in present.intersection(earlier).difference(files.paths):
             repository.delete_artifacts(outdated)
@@ -267,8 +322,8 @@ class MlflowSync:
         return opened(path)
 
 
-def web_app(backend_uri: str, artifacts: Path) -> Any:
-    """MLflow's UI, to serve from this process.
+def web_app(backend_uri: str, artifacts: Path, script: bytes) -> Any:
+    """MLflow's UI, to serve from this process, with a script that its page runs first.
 
     `mlflow ui` would import MLflow twice more, in processes that outlive a killed parent. These
     variables are how it configures the last of them.
@@ -279,7 +334,10 @@ def web_app(backend_uri: str, artifacts: Path) -> Any:
     os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
     with warnings.catch_warnings(action="ignore"):  # of its own use of deprecated libraries
         from mlflow.server.fastapi_app import app
+    from mlflow.server import app as pages
 
+    index = Path(pages.static_folder or "", "index.html").read_bytes()
+    pages.view_functions["serve"] = lambda: index.replace(b"<head>", b"<head>" + script)
     return app
 
 

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote
 
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.report.analysis import Comparison, Outcome
 from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking import database, runs
+from metatrail.orchestrator.tracking.first_screen import view_tags
 
 if TYPE_CHECKING:
     from metatrail.orchestrator.tracking.mlflow_sync import MlflowSync
@@ -140,7 +142,7 @@ class Tracker:
         if self._sync is None:
             self._sync = MlflowSync(self.store, self._uri)
             self._roles, sweep_changed = {}, True
-        sync = self._sync
+        sync, fresh = self._sync, {*changed}
         if sweep_changed or not live:
             changed |= dict.fromkeys(self._put_sweep(sync, live))
         models: dict[str, Path] = {}
@@ -162,6 +164,8 @@ class Tracker:
                 role = self._roles[trial_id]
                 run = runs.trial_run(self.store, trial, role, live, models.get(trial_id))
                 sync.put(run, role.parent)
+                if trial.spec.phase == "final" and trial.status == "done" and trial_id in fresh:
+                    self.notify_sweep()  # its learner may now have a result
             self._progressed_at = time.monotonic()
         if not live:
             sync.kill_running()
@@ -177,17 +181,21 @@ class Tracker:
             *(stored & self._roles.keys()),
             *(role.parent.key for role in self._roles.values()),
         }
+        found = []
         for experiment in sweep.experiments:
+            outcomes = []
             for study in experiment.studies:
-                shown.add(runs.bare_parent(experiment, study).key)
+                shown.add(key := runs.bare_parent(experiment, study).key)
                 try:
-                    run = runs.learner_run(self.store, experiment, study, live)
+                    outcomes.append(Outcome.read(self.store, study))
+                    self._unreadable.pop(key, None)
                 except Refusal as damage:
-                    self._unreadable[study.learner] = str(damage)
-                    continue
-                self._unreadable.pop(study.learner, None)
-                sync.put(run, retract=not live)
-                self._progressed_at = time.monotonic()
+                    self._unreadable[key] = str(damage)
+            found.append(Comparison(experiment, outcomes))
+        sync.save_views(view_tags(sweep))
+        for run in runs.learner_runs(self.store, found, live):
+            sync.put(run, retract=not live)
+            self._progressed_at = time.monotonic()
         for _ in sync.set_aside_all_but(shown):
             self._progressed_at = time.monotonic()
         return [i for i in self._roles if before.get(i) != self._roles[i]]

@@ -11,6 +11,7 @@ from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking import database
 from metatrail.orchestrator.tracking.experiment_link import ExperimentLink
+from metatrail.orchestrator.tracking.first_screen import RESULTS, browser_defaults
 from metatrail.orchestrator.tracking.tracker import Tracker, configure_mlflow
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
@@ -30,7 +31,9 @@ def serve(store: Store, port: int | None = None) -> None:
         from metatrail.orchestrator.tracking.mlflow_sync import web_app
 
         backend = uri or database.sqlite_uri(store.folder / database.FILE)
-        app = web_app(backend, store.folder / database.ARTIFACTS)
+        address = ExperimentLink.read(store)
+        script = browser_defaults(store.sweep(), address.experiment_id if address else "")
+        app = web_app(backend, store.folder / database.ARTIFACTS, script)
         # Its lifespan handler would clear away what other MLflow servers left on this machine.
         config = uvicorn.Config(app, lifespan="off", log_level="error", timeout_graceful_shutdown=2)
         link = runs_link(store, f"http://{HOST}:{listener.getsockname()[1]}")
@@ -41,8 +44,10 @@ def serve(store: Store, port: int | None = None) -> None:
 def runs_link(store: Store, site: str) -> str:
     """Without `workflowType`, a fresh browser opens on MLflow's page for language models."""
     address = ExperimentLink.read(store)
-    runs = f"/{quote(address.experiment_id)}/runs" if address and address.experiment_id else ""
-    return f"{site.rstrip('/')}/#/experiments{runs}?workflowType=machine_learning"
+    page, mode = f"{site.rstrip('/')}/#/experiments", "workflowType=machine_learning"
+    if not (address and address.experiment_id):
+        return f"{page}?{mode}"
+    return f"{page}/{quote(address.experiment_id)}/runs?{mode}&viewStateShareKey={RESULTS}"
 
 
 def listen(asked: int | None) -> socket.socket:

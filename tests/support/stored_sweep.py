@@ -3,12 +3,14 @@
 import numpy as np
 
 from metatrail.datasets.specs import DataSpec
+from metatrail.orchestrator.storage.model_folder import write_model
 from metatrail.orchestrator.storage.schema import (
     DataFacts,
     Embedding,
     Experiment,
     FewShotTraining,
     LearnerSpec,
+    ModelCard,
     NetworkSpec,
     OnlineTraining,
     Point,
@@ -157,6 +159,7 @@ def stored_sweep(folder, experiments=None, trials=3, seeds=2, domains=DOMAINS, n
                     learner=learner,
                     space={"beta1": Range(low=1e-3, high=1e-1)},
                     search=[spec.id for spec in search],
+                    rungs=[2, finals[0].steps] if finals else [],
                     winner=search[-1].id if search else None,
                     finals=[spec.id for spec in finals],
                 )
@@ -165,3 +168,14 @@ def stored_sweep(folder, experiments=None, trials=3, seeds=2, domains=DOMAINS, n
         made.append(Experiment(name=name, kind=kind, notes=list(notes), studies=studies))
     store.save_sweep(Sweep(name="made_up", budget="quick", overrides=[], experiments=made))
     return store
+
+
+def export_models(store, weights=b"weights"):
+    empty = {"preprocessing": {}, "notes": [], "labels": [], "adaptations": {}, "replays": False}
+    for name, study in store.sweep().models.items():
+        trial = store.trial(study.finals[0])
+        card = ModelCard(
+            trial=trial.id, created_ms=trial.created_ms, spec=trial.spec, exported=True, **empty
+        )
+        store.remove(f"models/{name}")
+        write_model(store.folder / "models" / name, card, weights, None)

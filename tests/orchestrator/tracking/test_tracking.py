@@ -14,15 +14,14 @@ from itertools import count
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
 from mlflow import MlflowClient
 from sqlalchemy import Engine, event
-from stored_sweep import stored_sweep, trial_of
+from stored_sweep import export_models, stored_sweep, trial_of
 
 from metatrail.orchestrator.report.page import write_report
 from metatrail.orchestrator.report.summary import summary_rows
-from metatrail.orchestrator.storage.model_folder import write_model
-from metatrail.orchestrator.storage.schema import ModelCard
 from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking import mlflow_sync, ui
 from metatrail.orchestrator.tracking import tracker as tracker_module
@@ -105,12 +104,7 @@ def study(store):
 
 
 def test_runs_hold_rates_curves_results_and_files(store, study):
-    trial = store.trial(study.finals[0])
-    empty = {"preprocessing": {}, "notes": [], "labels": [], "adaptations": {}, "replays": False}
-    card = ModelCard(
-        trial=trial.id, created_ms=trial.created_ms, spec=trial.spec, exported=True, **empty
-    )
-    write_model(store.folder / "models/osml", card, b"weights", None)
+    export_models(store)
     store.write("models/osml/notes.txt", b"private")
     write_report(store)
     assert sync(store) == ""
@@ -131,8 +125,57 @@ def test_runs_hold_rates_curves_results_and_files(store, study):
     }
     assert [key for key, run in runs.items() if "winner" in run.data.tags] == [study.winner]
     assert parent.data.tags["winner.beta1"] == "0.1"
+    assert runs[study.winner].info.run_name.endswith(" (winner)")
+    for trial in map(store.trial, study.search):  # one has stopped at the first rung
+        rungs = {k: x for k, x in runs[trial.id].data.metrics.items() if k.startswith("rung/")}
+        reached = [step for step in (2, 6) if step <= trial.progress.step]
+        assert rungs == {f"rung/{step}": trial.progress.score_at(step) for step in reached}
     assert parent.data.metrics["result/accuracy/overall"] == summary_rows(store)[0].mean
     assert {"report.html", "tables/stream-results.tex"} <= artifacts(parent)
+
+
+def models_of(store):
+    return client_of(store).search_logged_models([runs_of(store)["osml"].info.experiment_id])
+
+
+def test_a_learner_has_one_mean_curve_also_after_more_seeds(tmp_path):
+    for seeds in (2, 3):
+        store = stored_sweep(tmp_path, {"stream": ["osml"]}, trials=0, seeds=seeds)
+        assert sync(store) == ""
+        finals = map(store.trial, store.sweep().studies[0].finals)
+        means = np.mean([[point.score for point in t.progress.curve] for t in finals], axis=0)
+        for key in ("score", "curve/stream"):
+            curve = client_of(store).get_metric_history(runs_of(store)["osml"].info.run_id, key)
+            assert [point.value for point in curve] == pytest.approx(means)
+
+
+def test_a_model_has_its_own_results_and_follows_the_export_and_the_folder(store, study, tmp_path):
+    for weights in (b"first", b"second"):
+        export_models(store, weights)
+        assert sync(store) == ""
+    moved = Store(store.folder.rename(tmp_path / "moved"))
+    shutil.rmtree(moved.folder / "artifacts")
+    assert sync(moved) == ""
+    (model,) = models_of(moved)
+    folder = Path(unquote(urlsplit(model.artifact_location).path))
+    assert folder.is_relative_to(moved.folder)
+    assert (model.name, (folder / "model.safetensors").read_bytes()) == ("osml", b"second")
+    own = np.mean(moved.trial(study.finals[0]).progress.results[0].values)
+    assert {x.key: x.value for x in model.metrics}["model/accuracy/overall"] == pytest.approx(own)
+    client_of(moved).delete_logged_model(model.model_id)
+    assert sync(moved) == ""
+    assert not models_of(moved)
+
+
+def test_a_model_leaves_with_its_sweep_and_returns_with_it(tmp_path):
+    for samples in (None, 9, None):
+        store = stored_sweep(tmp_path, {"stream": ["osml"]}, trials=0, seeds=1, samples=samples)
+        sweep = store.sweep()
+        sweep.studies[0].basis = str(samples)
+        store.save_sweep(sweep)
+        export_models(store)
+        assert sync(store) == ""
+        assert [x.source_run_id for x in models_of(store)] == [runs_of(store)["osml"].info.run_id]
 
 
 def test_any_domain_name_gets_its_own_metric(tmp_path):
@@ -144,6 +187,7 @@ def test_any_domain_name_gets_its_own_metric(tmp_path):
 
 def test_a_second_pass_changes_nothing(store):
     write_report(store)
+    export_models(store)
     sync(store)
     before = (store.folder / "mlflow.db").read_bytes()
     assert sync(store) == ""
@@ -182,6 +226,7 @@ def test_stopping_before_any_write_repeats_and_loses_nothing(tmp_path, monkeypat
     unbroken, broken = (
         stored_sweep(tmp_path / name, {"stream": ["osml"]}, trials=1, seeds=1) for name in "ab"
     )
+    export_models(unbroken), export_models(broken)
     sync(unbroken)
     monkeypatch.setattr(tracker_module, "CLOSING_ATTEMPTS", 1)
     monkeypatch.setattr(tracker_module, "PAUSE_SECONDS", 60)
@@ -202,6 +247,7 @@ def test_stopping_before_any_write_repeats_and_loses_nothing(tmp_path, monkeypat
     finally:
         event.remove(Engine, "commit", stop)
     assert attempt > 5
+    assert [model.status for model in models_of(broken)] == ["READY"]
     assert points(broken) == points(unbroken)
     for key, run in runs_of(broken).items():
         other = runs_of(unbroken)[key]
