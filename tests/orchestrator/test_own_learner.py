@@ -14,7 +14,7 @@ from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.models.export import exported
 
 MANUAL = Path(__file__).parents[2] / "docs" / "own-learner.md"
-REPTILE = re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+REPTILE, ANIL = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -43,6 +43,16 @@ def test_it_is_searched_resumed_and_exported_and_it_learns(file, tmp_path):
     images = torch.from_numpy(data.inputs[None, :32:8]) / 255
     predict = api.load(tmp_path / "m", trust_code=True).fit(Batch(images, torch.eye(4)[None]))
     assert predict(images).argmax(-1).tolist() == [[0, 1, 2, 3]]
+
+
+def test_the_second_order_example_learns_and_its_order_matters(tmp_path):
+    curves = []
+    for source in (ANIL, ANIL.replace("second_order=True", "second_order=False")):
+        (file := tmp_path / "anil.py").write_text(source)
+        spec = toy_spec(str(file), "training.steps=64", "training.validation_episodes=20")
+        curves.append([point.score for point in last_update(spec, source=source).progress.curve])
+    assert curves[0][-1] > curves[0][0] + 5
+    assert curves[0] != curves[1]
 
 
 @pytest.mark.parametrize(
