@@ -1,4 +1,7 @@
-"""Metatrail from Python: `run` a sweep, `load` a model. MLflow opens models through here too."""
+"""Metatrail from Python: `run` a sweep, `load` a model, `fit` a classifier.
+
+MLflow opens models through here too.
+"""
 
 import json
 import os
@@ -9,12 +12,28 @@ from rich.console import Console
 
 from metatrail.orchestrator.errors import Refusal, SweepError, refuse_windows
 from metatrail.orchestrator.models.classifier import Classifier, Prediction
+from metatrail.orchestrator.models.fitted.classifier import Answer, FittedClassifier
+from metatrail.orchestrator.models.fitted.classifier import open_classifier as load_classifier
+from metatrail.orchestrator.models.fitted.fitting import fit
 from metatrail.orchestrator.models.model import Model, load
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["Classifier", "Model", "Prediction", "Refusal", "SweepError", "load", "results", "run"]
+__all__ = [
+    "Answer",
+    "Classifier",
+    "FittedClassifier",
+    "Model",
+    "Prediction",
+    "Refusal",
+    "SweepError",
+    "fit",
+    "load",
+    "load_classifier",
+    "results",
+    "run",
+]
 
 
 def run(*overrides: str, **settings: Any) -> "DataFrame":

@@ -46,7 +46,7 @@ class Patches(NamedTuple):
 def first_maps(images: Tensor, own_statistics: bool) -> Tensor | Patches:
     """What the first block takes, from `[tasks, n, height, width, channels]`."""
     tasks, n, height, width, channels = images.shape
-    if channels > FEW_CHANNELS or images.requires_grad:
+    if channels > FEW_CHANNELS or images.requires_grad or torch.compiler.is_exporting():
         return images.permute(0, 2, 3, 1, 4)
     bands = bands_of(images)
     padded = functional.pad(images.permute(0, 4, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()

@@ -36,7 +36,15 @@ class Convolution(NamedTuple):
 def convolution_for(maps: Tensor, weight: Tensor) -> Convolution:
     if weight.shape[-1] == 1:
         return pointwise(maps.shape)
+    if torch.compiler.is_exporting():
+        return exported  # type: ignore[return-value]  # an exported graph only calls it
     return winograd(maps.shape, weight.shape[1], maps.dtype, maps.device)
+
+
+def exported(maps: Tensor, weight: Tensor) -> Tensor:
+    """Of one task, as the operator that ONNX has."""
+    planes = torch.conv2d(maps[0].permute(2, 3, 0, 1), weight[0], padding=1)
+    return planes.permute(2, 3, 0, 1).contiguous()[None]
 
 
 def by_offset(weight: Tensor) -> Tensor:

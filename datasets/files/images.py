@@ -59,14 +59,20 @@ def read_image(picture: Picture, at_least: int, ranges: levels.Ranges | None = N
     if picture.pixels:
         side = math.isqrt(len(picture.pixels))
         return Image.frombytes("L", (side, side), picture.pixels)
-    content = read_bytes(picture)
+    return decoded(read_bytes(picture), at_least, ranges, picture.box)
+
+
+def decoded(
+    content: bytes, at_least: int, ranges: levels.Ranges | None, box: tuple[int, ...] = ()
+) -> Image.Image:
+    """`read_image` for a file's content."""
     image = open_image(content)
     profile = image.info.get("icc_profile")
     if _is_deep(image):
         image = _scaled(image, content, ranges or {})
     margin = 2 * at_least  # leaves the final resize enough pixels to filter properly
-    if picture.box:
-        image = image.crop(picture.box)  # type: ignore[arg-type]
+    if box:
+        image = image.crop(box)  # type: ignore[arg-type]
     else:
         image.draft(None, (margin, margin))  # a JPEG then skips its fine detail while decoding
         ImageOps.exif_transpose(image, in_place=True)

@@ -53,6 +53,11 @@ def blank(thumbnails: Thumbnails) -> Indices:
     return np.flatnonzero(np.ptp(thumbnails["grey"], axis=(1, 2)) <= 1)
 
 
+def edges_of(thumbnails: Thumbnails) -> Floats:
+    """Unit vectors, which copies nearly share."""
+    return _spectra(thumbnails["grey"], crop=0)[:, ORDER]
+
+
 def linked(groups: Indices, pairs: Indices) -> Indices:
     """The groups, merged wherever a pair of images links two."""
     return _components(groups[pairs[:, 0]], groups[pairs[:, 1]], len(groups))[groups]

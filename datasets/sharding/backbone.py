@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 SETTINGS = ("config.json", "preprocessor_config.json")
 
+Edit = Callable[[Any], None]
+
 
 def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
     """JSON that says which model this is and how it takes its images. It is tried once.
@@ -45,7 +47,8 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
         if size:
             model["resize"] = model["crop"] = [size, size]
         model["weights"] = _digest(folder)
-        noise = np.random.default_rng(0).integers(256, size=(*model["crop"], 3), dtype=np.uint8)
+        rows, columns = model["crop"]
+        noise = np.random.default_rng(0).integers(256, size=(rows, columns, 3), dtype=np.uint8)
         once, again = features(np.stack([noise, noise]), {"backbone": where | model})
         if not np.allclose(once, again, atol=1e-3):
             raise ValueError("it gives one image different features each time")
@@ -68,28 +71,44 @@ def on_this_machine(model: dict[str, Any]) -> dict[str, Any]:
     return model | {"name": str(_folder(model["name"], model["revision"]))}
 
 
+def family(model: dict[str, Any]) -> str:
+    """Its architecture, as transformers names it."""
+    config = _folder(model["name"], model["revision"]) / "config.json"
+    return str(json.loads(config.read_bytes())["model_type"])
+
+
+def unload() -> None:
+    _network.cache_clear()
+
+
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """Resize and crop as the model's own preprocessor does."""
     return preprocessor.framed(image, preprocessing["backbone"])
 
 
 def features(
-    pixels: NDArray[np.uint8], preprocessing: Preprocessing, device: str = "cpu"
+    pixels: NDArray[np.uint8],
+    preprocessing: Preprocessing,
+    device: str = "cpu",
+    edit: Edit | None = None,
 ) -> NDArray[np.float32]:
     """Of `[n, height, width, 3]`. Each row has a mean square of 1."""
     import torch
 
-    embed = embedder(preprocessing["backbone"], device)
-    with torch.inference_mode():
+    embed = embedder(preprocessing["backbone"], device, edit)
+    # A GPU's convolutions would round to TF32, and features would then depend on the device.
+    with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         return np.asarray(embed(torch.from_numpy(pixels).to(device)).cpu().numpy(), np.float32)
 
 
-def embedder(model: dict[str, Any], device: str = "cpu") -> "Callable[[Tensor], Tensor]":
-    """`features` for tensors on the device."""
+def embedder(
+    model: dict[str, Any], device: str = "cpu", edit: Edit | None = None
+) -> "Callable[[Tensor], Tensor]":
+    """`features` for tensors on the device. `edit` changes the network once it is loaded."""
     import torch
     from torch.nn.functional import interpolate, normalize
 
-    network, pooled = _network(model["name"], model["revision"], model["weights"], device)
+    network, pooled = _network(model["name"], model["revision"], model["weights"], device, edit)
     mean, std = (torch.tensor(model[name], device=device) for name in ("mean", "std"))
     accepted = signature(network.forward).parameters
     options: dict[str, Any] = {}
@@ -178,7 +197,9 @@ def _digest(folder: Path) -> str:
 
 
 @lru_cache(maxsize=1)
-def _network(name: str, revision: str | None, weights: str, device: str) -> tuple[Any, bool]:
+def _network(
+    name: str, revision: str | None, weights: str, device: str, edit: Edit | None
+) -> tuple[Any, bool]:
     """The model, and whether its pooling layer has trained weights."""
     folder = _folder(name, revision)
     if _digest(folder) != weights:
@@ -202,4 +223,6 @@ def _network(name: str, revision: str | None, weights: str, device: str) -> tupl
     if hasattr(network.config, "mask_ratio"):  # a masked autoencoder hides patches at random
         network.config.mask_ratio = 0.0
     vision = getattr(network, "vision_model", network)
+    if edit:
+        edit(vision)
     return vision.eval().requires_grad_(False).to(device), not random

@@ -164,4 +164,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         typer.echo(f"metatrail: {error}", err=True)
         sys.exit(2 if isinstance(error, Refusal | DataError) else 1)
     finally:
-        gc.freeze()  # or Python would walk them all once more as it exits
+        if "triton" not in sys.modules:  # which would list its frozen objects as leaks
+            gc.freeze()  # or Python would walk them all once more as it exits

@@ -1,7 +1,6 @@
 """A model that has been adapted to some classes, and labels image files."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +9,10 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Predictor, to_inputs
-from metatrail.datasets.files.images import list_images
 from metatrail.datasets.sharding.decoding import read_inputs
-from metatrail.datasets.specs import DataError
 from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.models.paths import PathLike, image_files
 
-PathLike = str | os.PathLike[str]
 IMAGES_AT_ONCE = 64
 
 
@@ -46,21 +43,9 @@ class Classifier:
 
     def predict(self, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
         """Label image files, and the images in and below any folders."""
-        files = list(image_files([paths] if isinstance(paths, str | os.PathLike) else paths))
+        files = list(image_files(paths))
         if not files:
             return []
         chances, chosen = self.logits(files).softmax(-1).max(-1)
         labels = (self.labels[index] for index in chosen.tolist())
         return list(map(Prediction, map(str, files), labels, chances.tolist()))
-
-
-def image_files(paths: Iterable[PathLike]) -> Iterator[Path]:
-    for path in map(Path, paths):
-        if path.is_dir():
-            if not (inside := list_images(path)):
-                raise DataError(f"{path} holds no images.")
-            yield from inside
-        elif path.is_file():
-            yield path
-        else:
-            raise DataError(f"{path} does not exist.")

@@ -1,5 +1,13 @@
 """A learner's chosen model: its first final run, picked before any test score is known."""
 
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from metatrail.algorithms.core import Key, Weights, to_inputs
+from metatrail.algorithms.online.setup import SAMPLE_SIZE
+from metatrail.algorithms.weights import without
 from metatrail.datasets.catalog import Data, Survey
 from metatrail.datasets.sampling.streams import stream
 from metatrail.orchestrator.errors import SweepError
@@ -36,4 +44,13 @@ def exported(plan: StudyPlan, entry: QueuedTrial, survey: Survey, data: Data) ->
     )
     state = current_state(restore(checkpoint, "cpu")[0], spec.learner)
     body = pretrained_body(stage, "cpu")
-    return Model(card, state, tasks, body, entry.source, store.folder / REPLAY).packed()
+    model = Model(card, state, tasks, body, entry.source, store.folder / REPLAY).packed()
+    return model if model.takes_steps else replace(model, statistics=statistics_of(model, data))
+
+
+def statistics_of(model: Model, data: Data) -> Weights:
+    """Batch norm's, on a sample of the training classes."""
+    rows = [row for each in data.classes for row in each.train]
+    sample = np.sort(Key(("statistics",)).generator().permutation(rows)[:SAMPLE_SIZE])
+    images = to_inputs(torch.from_numpy(data.inputs[sample]))
+    return model.network.statistics(without(model.state["weights"], "classes"), images)

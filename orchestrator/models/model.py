@@ -23,7 +23,9 @@ from metatrail.algorithms.options import marked
 from metatrail.datasets.sources.own.labelled_image import composed
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.models import replay_images
-from metatrail.orchestrator.models.classifier import Classifier, PathLike
+from metatrail.orchestrator.models.classifier import Classifier
+from metatrail.orchestrator.models.fitted.card import CARD
+from metatrail.orchestrator.models.paths import PathLike
 from metatrail.orchestrator.models.replay_images import Withheld
 from metatrail.orchestrator.models.support import Examples, Support, read_support
 from metatrail.orchestrator.storage.checkpoint import pack, unpack
@@ -46,6 +48,7 @@ class Model:
     pretrained: Weights | None = None
     source: str | None = None  # of a user's own learner
     replay_folder: Path | None = None  # where all its tasks' images lie, until it is taught
+    statistics: Weights | None = None  # batch norm's on training images, for `embedder`
 
     @property
     def network(self) -> Network:
@@ -63,12 +66,13 @@ class Model:
         `settings` are the `data.KEY=VALUE` that say how the support is read.
         """
         labels, task, preprocessing = self.read(support, settings)
+        return Classifier(labels, self.adapted(labels, task), preprocessing)
+
+    def adapted(self, labels: Sequence[str], task: Task) -> Predictor:
         if self.card.spec.kind == "few_shot":
             room = max(MOST_SUPPORT_VALUES // (task.pool[0].numel() * task.ways), 1)
             fits = [self.fit(task.take(batch)) for batch in task.even_batches(room)]
-            return Classifier(
-                labels, lambda x: torch.stack([f(x) for f in fits]).mean(0), preprocessing
-            )
+            return lambda inputs: torch.stack([fit(inputs) for fit in fits]).mean(0)
         rows = list(range(task.ways))
         if shared := self.shared_outputs(labels):
             rows = shared
@@ -80,7 +84,22 @@ class Model:
         with seeded(key):
             state, _ = learner.learn(self.state, [*self.tasks, task], key)
             predict = learner.adapt(state, task, key)
-        return Classifier(labels, lambda x: predict(x)[..., rows], preprocessing)
+        return lambda inputs: predict(inputs)[..., rows]
+
+    @property
+    def takes_steps(self) -> bool:
+        """Whether a support changes its weights, as far as can be told."""
+        spec = self.card.spec
+        is_plain = spec.kind == "few_shot" and not spec.learner.is_users_own
+        return not is_plain or hasattr(self.learner(), "test_steps")
+
+    def embedder(self) -> Predictor | None:
+        """The features of a learner that takes no steps, if they depend on no support."""
+        statistics = self.state.get("statistics", self.statistics) if not self.takes_steps else None
+        if statistics is None:
+            return None
+        body = body_for({**self.state, "statistics": statistics}, 1)
+        return self.network.embedder(body, torch.zeros(1, 1, *self.network.input_shape))
 
     def shared_outputs(self, labels: Sequence[object]) -> list[int]:
         """Those of a head that all tasks share, if it knows all these labels."""
@@ -158,9 +177,12 @@ class Model:
         return replace(self, tasks=[packed(t, n in replayed) for n, t in enumerate(self.tasks)])
 
     def read(self, support: Support, settings: Sequence[str] = ()) -> Examples:
+        self.require_images()
+        return read_support(support, settings, self.card.preprocessing)
+
+    def require_images(self) -> None:
         if self.card.spec.data.regression:
             raise Refusal("This is a regression model, so it cannot label images. Use Model.fit.")
-        return read_support(support, settings, self.card.preprocessing)
 
     def save(self, folder: PathLike, with_images: bool = False) -> None:
         """Without images a model can be shared, and only its sweep's owner can teach it more."""
@@ -181,7 +203,8 @@ class Model:
         if not with_images and isinstance(learner := self.learner(), HasBuffer):
             state = learner.for_sharing(state)
         stored = list(map(replay_images.as_state, tasks))
-        content = pack({"state": state, "tasks": stored, "pretrained": self.pretrained})
+        extras = {"pretrained": self.pretrained, "statistics": self.statistics}
+        content = pack({"state": state, "tasks": stored, **extras})
         changes = {"format": FORMAT, "exported": exported, "replay": names}
         card = self.card.model_copy(update=changes | {"replay_folder": place or ""})
         write_model(folder, card, content, self.source)
@@ -198,6 +221,8 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
     except OSError:
         inside = ", ".join(str(each.parent) for each in sorted(path.glob("models/*/model.json")))
         hint = f"Choose one of {inside}." if inside else "Models lie in OUT/models/LEARNER."
+        if (path / CARD).is_file():
+            hint = "It is a classifier, which api.load_classifier opens."
         raise Refusal(f"{path} holds no model.json and model.safetensors. {hint}") from None
     except (ValueError, KeyError, TypeError):
         raise Refusal(
@@ -224,7 +249,7 @@ def load(folder: PathLike, trust_code: bool = False) -> Model:
             if name:
                 tasks[n] = found.get(name) or Withheld(**vars(tasks[n]))
     state = current_state(parts["state"], card.spec.learner)
-    return Model(card, state, tasks, parts["pretrained"], source, place)
+    return Model(card, state, tasks, parts["pretrained"], source, place, parts.get("statistics"))
 
 
 def untrusted(code: str) -> Refusal:

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from exported_models import export, write_classes
 from PIL import Image
 from sample_data import noise, write
-from toy_problems import FEW_SHOT, ONLINE, drive, images, stream_data, toy_plan, toy_survey
+from toy_problems import FEW_SHOT, ONLINE, images, stream_data, toy_survey
 
-from metatrail.algorithms import networks
+from metatrail.algorithms.bodies import conv
 from metatrail.algorithms.core import Key, Task
 from metatrail.algorithms.engine import chunks
 from metatrail.algorithms.online import task_clustering
@@ -29,27 +30,6 @@ from metatrail.orchestrator.models.model import BUFFERED_IMAGES, packed
 from metatrail.orchestrator.storage.checkpoint import pack
 from metatrail.orchestrator.trial.build import build_learner, build_network
 from metatrail.orchestrator.trial.loop import restore
-
-
-def export(folder, name, *overrides, data=None):
-    plan, data = toy_plan(folder, [name], "search.trials=1", "seeds=1", *overrides, data=data)
-    drive(plan, data)
-    study = plan.studies[-1]
-    model = exported(study, study.finals[0], toy_survey(study.experiment, data), data)
-    model.save(folder / "model")
-    return folder / "model", study
-
-
-def write_classes(folder, counts, first=0):
-    """Class folders of plainly different patterns, and one more image of each to predict."""
-    images, queries = stream_data(noise=0.03).inputs, []
-    for n, (label, count) in enumerate(counts.items(), first):
-        (folder / label).mkdir(parents=True)
-        for m in range(count):
-            Image.fromarray(images[20 * n + m]).save(folder / label / f"{m}.png")
-        queries.append(folder.parent / f"{folder.name}-query{n}.png")
-        Image.fromarray(images[20 * n + 19]).save(queries[-1])
-    return folder, queries
 
 
 @pytest.fixture(scope="module")
@@ -310,9 +290,9 @@ def test_no_large_support_goes_through_the_network_at_once(name, tmp_path, monke
     whole, sizes = model.adapt(support).logits(classes[0][90:]), []
     monkeypatch.setattr(models, "MOST_MAP_VALUES", 130 * 64 * 8)
     monkeypatch.setattr(chunks, "CPU_POSITIONS", 130 * 64)
-    first_maps = networks.first_maps
+    first_maps = conv.first_maps
     monkeypatch.setattr(
-        networks, "first_maps", lambda x, own: sizes.append(x.shape[1]) or first_maps(x, own)
+        conv, "first_maps", lambda x, own: sizes.append(x.shape[1]) or first_maps(x, own)
     )
     in_parts = model.adapt(support).logits(classes[0][90:])
     assert max(sizes) <= 130
