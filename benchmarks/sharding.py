@@ -1,14 +1,16 @@
-"""From image files to a shard: 12-megapixel photos, and 100,000 thumbnails in bounded memory.
+"""From image files to shards: 12-megapixel photos, thumbnails, and a sweep on 9 GB of them.
 
-python -m benchmarks.sharding [photos] [thumbnails]
+python -m benchmarks.sharding [photos] [thumbnails] [large]
 """
 
+import re
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -65,7 +67,7 @@ def photos(count: int = 400) -> None:
 
 
 def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
-    """Memory of the driver and all of Ray's processes, which should not hold the shard."""
+    """Memory of the driver and all of Ray's processes, which should not hold the shards."""
     with tempfile.TemporaryDirectory() as scratch, connect(cpus=CORES):
         for count in counts:
             root = write_thumbnails(Path(scratch), count)
@@ -76,6 +78,19 @@ def thumbnails(counts: tuple[int, ...] = (10_000, 100_000)) -> None:
             started = time.perf_counter()
             survey(surveyed.spec, "few_shot", None, root, Path(scratch, "cache"))
             print(f"  survey again {time.perf_counter() - started:.1f} s")
+
+
+def large(count: int = 430_000) -> None:
+    """Memory of a whole sweep, from listing the files to the report, with an empty cache."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = write_thumbnails(Path(scratch), count)
+        print(f"{count:,} JPEGs, which decode to {count * SIZE * SIZE * 3 / 1e9:.1f} GB")
+        settings = ["experiment=folder_few_shot", "budget=smoke", f"data.size={SIZE}"]
+        settings += [f"workers={CORES}", f"images={root}", f"out={scratch}/out"]
+        command = [Path(sys.executable).with_name("metatrail"), "run", *settings]
+        with memory_samples() as samples:
+            subprocess.run([*command, f"cache={scratch}/cache"], check=True)
+        print(f"  peak {max(samples) / 1e9:.2f} GB")
 
 
 def shard(root: Path, cache: Path) -> tuple[Survey, Data, float]:
@@ -132,20 +147,15 @@ def save(image: Image.Image, root: Path, index: int) -> Path:
 
 @contextmanager
 def memory_samples() -> Iterator[list[int]]:
-    """Proportional set sizes, which count shared pages once, of this process and its children."""
+    """Of this process and its children: shared pages count once, and mapped files do not."""
     import psutil  # Ray brings it
 
     samples, done = [], Event()
 
     def watch() -> None:
         while not done.wait(0.5):
-            total = 0
-            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-                try:
-                    total += process.memory_full_info().pss
-                except psutil.NoSuchProcess:
-                    continue
-            samples.append(total)
+            family = (psutil.Process(), *psutil.Process().children(recursive=True))
+            samples.append(sum(resident_bytes(process.pid) for process in family))
 
     watcher = Thread(target=watch)
     watcher.start()
@@ -156,6 +166,13 @@ def memory_samples() -> Iterator[list[int]]:
         watcher.join()
 
 
+def resident_bytes(pid: int) -> int:
+    with suppress(OSError):  # it has ended
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+    return 0
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["photos", "thumbnails"]:
-        {"photos": photos, "thumbnails": thumbnails}[name]()
+        {"photos": photos, "thumbnails": thumbnails, "large": large}[name]()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metatrail.datasets import holdout
-from metatrail.datasets.files import levels
+from metatrail.datasets.files import buckets, levels
 from metatrail.datasets.files.archives import short_hash
 from metatrail.datasets.files.duplicates import without_copies
 from metatrail.datasets.files.near_copies import KEEP, without_near_copies
@@ -22,7 +22,7 @@ from metatrail.datasets.sharding.decoding import DecodeJob
 from metatrail.datasets.sharding.shards import Shards
 from metatrail.datasets.sources import regression
 from metatrail.datasets.specs import DataError, DataSpec, Kind, Reading, some
-from metatrail.datasets.types import Data, ImageClass, LeftOut, Listing, Picture, Request
+from metatrail.datasets.types import Data, ImageClass, LeftOut, Listing, Picture, Place, Request
 
 __all__ = ["SOURCES", "Data", "Survey", "load", "needs_ray", "screened", "survey"]
 
@@ -104,7 +104,7 @@ class Survey:
 
 
 def survey(
-    spec: DataSpec, kind: Kind, data_root: Path | None, images: Path | None, cache: Path
+    spec: DataSpec, kind: Kind, data_root: Place | None, images: Place | None, cache: Path
 ) -> Survey:
     """Find or download the data, split it, and check the settings against it.
 
@@ -136,8 +136,9 @@ def survey(
         return replace(found, facts=fit.facts, origin=spec.source)
     module, function = reader.rsplit(".", 1)
     read = getattr(import_module(f"metatrail.datasets.sources.{module}"), function)
-    found = _surveyed(spec, kind, read(Request(spec, kind, data_root, images, cache)), cache)
-    return replace(found, origin=images.name if images else spec.source)
+    root = buckets.on_disk(images, cache) if images else None
+    found = _surveyed(spec, kind, read(Request(spec, kind, data_root, root, cache)), cache)
+    return replace(found, origin=root.name if root else spec.source)
 
 
 def screened(survey: Survey, cache: Path) -> Survey:
@@ -156,7 +157,7 @@ def screened(survey: Survey, cache: Path) -> Survey:
     if asked.near_copies == "keep":
         notes.append("Near-copies were not looked for. Any that there are raise these scores.")
         return replace(survey, listing=listing, notes=notes, unscreened=None)
-    rows, note, copies = without_near_copies(rows, thumbnails, pictures)
+    rows, note, copies = without_near_copies(rows, thumbnails, pictures, cache)
     listing = replace(listing, left_out=listing.left_out + copies)
     notes += [note] if note else []
     try:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from metatrail.datasets.specs import DataSpec, Kind
 
+Place = Path | str  # on this machine, or an address in S3
 EXAMPLES = 5  # of what is left out
 
 
@@ -94,7 +95,7 @@ class Request:
 
     spec: DataSpec
     kind: Kind
-    data_root: Path | None
+    data_root: Place | None
     images: Path | None
     cache: Path
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from metatrail.datasets import catalog
 from metatrail.datasets.catalog import Survey
+from metatrail.datasets.files import inventory
 from metatrail.orchestrator.config.schema import Config
 from metatrail.orchestrator.earlier_results import Handover
 from metatrail.orchestrator.execution.placement import Machines, machines
@@ -44,6 +45,7 @@ def run_sweep(config: Config, console: Console) -> bool:
         # A command that was accepted before is spared the import of PyTorch.
         checks.check_machine(config, surveys)
     with store.driven(), ExitStack() as ray:
+        ray.callback(inventory.release, config.cache)  # a Python caller lives on
         start_ray = cache(lambda: ray.enter_context(machines(config.running)))
         checks.check_folder(store)  # it may have changed before the lock was ours
         surveys = {name: screened(s, config, start_ray, console) for name, s in surveys.items()}

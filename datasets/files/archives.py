@@ -15,7 +15,7 @@ from typing import IO, Self
 from metatrail.datasets.cache import MARK, locked, replacing, require_room
 from metatrail.datasets.files import inventory
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import Picture
+from metatrail.datasets.types import Picture, Place
 
 MAX_FILES = 2_000_000
 MAX_FILE_BYTES = 2**30
@@ -74,7 +74,7 @@ def list_files(root: Path, cache: Path) -> tuple[Files, list[Name]]:
     except READ_ERRORS as error:
         cause = str(error).splitlines()[0].rstrip(":")
         raise DataError(f"Cannot read {root}: {cause}. Copy or download it again.") from error
-    _refuse_too_many(root, len(found))
+    refuse_too_many(root, len(found))
     found.sort(key=lambda entry: entry[0])
     files = {name: picture for name, picture in found if picture}
     folders = [name for name, picture in found if not picture]
@@ -169,7 +169,7 @@ def _as_typed(entry: zipfile.ZipInfo) -> str:
         return entry.filename
 
 
-def _refuse_too_many(root: Path, count: int) -> None:
+def refuse_too_many(root: Place, count: int) -> None:
     if count > MAX_FILES:
         raise DataError(f"{root} holds over {MAX_FILES:,} files, the limit. Use a part of it.")
 
@@ -229,7 +229,7 @@ def _copy_tar(tar: Path, cache: Path, new: zipfile.ZipFile) -> None:
     total = 0
     with tarfile.open(tar, tarinfo=_StrictHeader) as old:
         for count, member in enumerate(old, 1):
-            _refuse_too_many(tar, count)
+            refuse_too_many(tar, count)
             total += member.size
             _refuse_oversize(tar, total, member.size)
             keep_room(cache, member.size, tar.name)

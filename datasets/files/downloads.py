@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from metatrail.datasets.cache import is_writable, locked
+from metatrail.datasets.files import buckets
 from metatrail.datasets.specs import DataError
-from metatrail.datasets.types import Request
+from metatrail.datasets.types import Place, Request
 
 
 class Remote(NamedTuple):
@@ -17,8 +18,21 @@ class Remote(NamedTuple):
 
 def places(request: Request, folder: str) -> list[Path]:
     """Where a data set may lie, best first."""
-    roots = [request.data_root] if request.data_root else []
-    return [root.absolute() / folder for root in (*roots, request.cache / "downloads")]
+    given: Place | None = home(request, folder)
+    if isinstance(given, str):
+        given = buckets.copy_of(given, request.cache)
+    return list(dict.fromkeys(filter(None, (given, _downloads(request, folder)))))
+
+
+def home(request: Request, folder: str) -> Place:
+    """Where a user should put it."""
+    if isinstance(root := request.data_root, str):
+        return f"{root}/{folder}"
+    return root.absolute() / folder if root else _downloads(request, folder)
+
+
+def _downloads(request: Request, folder: str) -> Path:
+    return request.cache.absolute() / "downloads" / folder
 
 
 def fetch(request: Request, folder: str, remote: Remote) -> Path:
@@ -29,7 +43,8 @@ def fetch(request: Request, folder: str, remote: Remote) -> Path:
             return path
     import pooch
 
-    path = next(filter(is_writable, candidates), candidates[-1])
+    in_s3 = isinstance(request.data_root, str)  # whose copy keeps only what the bucket has
+    path = candidates[0] if is_writable(candidates[0]) and not in_s3 else candidates[-1]
     causes = []
     with locked(request.cache / "downloads" / f"{folder}-{remote.name}"):
         for mirror in remote.mirrors:
@@ -46,5 +61,5 @@ def fetch(request: Request, folder: str, remote: Remote) -> Path:
                 causes.append(f"{url} failed ({status or error.strerror or type(error).__name__})")
     raise DataError(
         f"Cannot download {remote.name}: {'; '.join(causes)}.\n"
-        f"Run the command again, or put the file at {candidates[0]}."
+        f"Run the command again, or put the file at {home(request, folder)}/{remote.name}."
     )

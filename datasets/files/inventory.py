@@ -15,8 +15,15 @@ from metatrail.datasets.specs import DataError
 
 LIMIT, DEFAULT_LIMIT = "settings/limit", 50 * 10**9  # in bytes
 SPARE_BYTES = 2**26  # writing stops before the disk is quite full
-REMADE = ("shards", "archives", "buckets")
-"""The folders whose entries come back by themselves, and so may be evicted."""
+HASH = "[0-9a-f]" * 32
+EVICTABLE = (
+    f"shards/*/{HASH}.arrow",
+    f"shards/*/.{HASH}.arrow.partial",
+    f"shards/{HASH}.bin",  # of version 0.1
+    f"archives/{HASH}/",
+    f"buckets/{HASH}/",
+)
+"""What comes back by itself. Names must match, as `cache=` may also hold a user's own folders."""
 CHECKED = ".checked"
 """Beside a shard: how it looked when it was last found whole. Its time is that of the last use."""
 
@@ -44,17 +51,15 @@ def set_limit(cache: Path, size: int) -> None:
 
 def entries(cache: Path) -> list[Entry]:
     """The oldest first."""
-    shards = (p for p in cache.glob("shards/**/*") if p.is_file() and p.suffix != CHECKED)
     found = []
-    for path in [*shards, *cache.glob("archives/*/"), *cache.glob("buckets/*/")]:
+    for path in (path for pattern in EVICTABLE for path in cache.glob(pattern)):
         with suppress(OSError):
             found.append(Entry(path, size_of(path), _clock(path).stat().st_mtime))
-    # Locks and marks are empty.
     return sorted((each for each in found if each.size), key=lambda each: each.used_at)
 
 
 def size_of(path: Path) -> int:
-    if not path.is_dir():
+    if path.is_file():
         return path.stat().st_size
     size = 0
     for folder, _, names in os.walk(path):

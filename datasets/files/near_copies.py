@@ -3,6 +3,7 @@ of an episode."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,10 @@ class Distinct(NamedTuple):
 
 
 def without_near_copies(
-    classes: Sequence[ImageClass[int]], thumbnails: Thumbnails, pictures: Sequence[Picture]
+    classes: Sequence[ImageClass[int]],
+    thumbnails: Thumbnails,
+    pictures: Sequence[Picture],
+    cache: Path,
 ) -> Distinct:
     """A row is an index into `thumbnails` and `pictures`."""
     labels, parts = np.zeros((2, len(pictures)), np.intp)
@@ -32,7 +36,7 @@ def without_near_copies(
         for part, rows in enumerate(each.parts):
             labels[list(rows)] = numbers.setdefault(each.name, len(numbers))
             parts[list(rows)] = part
-    alike = copy_groups(thumbnails, labels)
+    alike = copy_groups(thumbnails, labels, cache)
     named = np.array(list(named_copies(pictures, labels.tolist())), np.intp).reshape(-1, 2)
     # A copy that only its name gives away may be turned or distorted, so its source is better.
     edited = set(named[alike[named[:, 0]] != alike[named[:, 1]], 0].tolist())

@@ -5,13 +5,17 @@ how much there is to see: two plain strokes can agree by chance, and two photogr
 """
 
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from threadpoolctl import threadpool_limits
+
+from metatrail.datasets.files.inventory import make_room
 
 SIDE = 32
 THUMBNAIL = np.dtype([("grey", "u1", (SIDE, SIDE)), ("colour", "u1", 48), ("side", "<u4")])
@@ -35,6 +39,7 @@ CROP = 0.035  # of each side; that matches crops of 2% to 5%
 SAME_COLOUR = 16  # levels of 255
 TREES, LEAF_BITS = 12, 5  # a leaf holds up to 32 images
 AT_ONCE = 1024  # images in one array operation
+MOST_IN_MEMORY = 2**28  # bytes of edge vectors
 
 Thumbnails = NDArray[Any]
 Floats = NDArray[np.float32]
@@ -63,13 +68,13 @@ def linked(groups: Indices, pairs: Indices) -> Indices:
     return _components(groups[pairs[:, 0]], groups[pairs[:, 1]], len(groups))[groups]
 
 
-def copy_groups(thumbnails: Thumbnails, labels: Indices) -> Indices:
+def copy_groups(thumbnails: Thumbnails, labels: Indices, cache: Path | None = None) -> Indices:
     """A number for each image, which it shares with its copies and with theirs.
 
     Images of different labels must also agree in colour, which may be all that parts two classes.
     """
     count, grey, colours = len(thumbnails), thumbnails["grey"], thumbnails["colour"]
-    edges, tolerance = np.empty((2 * count, len(ORDER)), np.float32), np.empty(count, np.float32)
+    edges, tolerance = _room_for(2 * count, cache), np.empty(count, np.float32)
 
     def find_whole(part: Indices) -> None:
         spectra = _spectra(grey[part], crop=0)
@@ -99,6 +104,16 @@ def copy_groups(thumbnails: Thumbnails, labels: Indices) -> Indices:
             groups = _components(groups, count + found, 2 * count)[groups]
             groups = np.unique(groups, return_inverse=True)[1]
     return groups
+
+
+def _room_for(vectors: int, cache: Path | None) -> Floats:
+    """Many edge vectors lie in a file without a name, whose pages the system can drop."""
+    shape = (vectors, len(ORDER))
+    if (size := 4 * vectors * len(ORDER)) <= MOST_IN_MEMORY or cache is None:
+        return np.empty(shape, np.float32)
+    make_room(cache, size, "The search for near-copies")
+    with tempfile.TemporaryFile(dir=cache) as file:
+        return np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
 
 
 def _parts(start: int, stop: int) -> list[Indices]:

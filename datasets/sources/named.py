@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from metatrail.datasets.files.archives import Files, is_archive, is_image, list_files
-from metatrail.datasets.files.downloads import Remote, fetch, places
+from metatrail.datasets.files.downloads import Remote, fetch, home, places
 from metatrail.datasets.files.duplicates import identified
 from metatrail.datasets.specs import DataError, some
 from metatrail.datasets.splits import held_out
@@ -32,7 +32,7 @@ def gather(request: Request, folder: str, otherwise: Remote | str, bundle: str =
 def missing(request: Request, folder: str, advice: str) -> DataError:
     return DataError(
         f"The data set {folder} is missing or incomplete, and cannot be downloaded for you.\n"
-        f"Put into {places(request, folder)[0]}, packed or unpacked: {advice}.\n"
+        f"Put into {home(request, folder)}, packed or unpacked: {advice}.\n"
         f"Or set data_root= to the folder that holds {folder}/."
     )
 

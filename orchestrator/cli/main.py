@@ -134,6 +134,20 @@ def ui(
     serve(Store(out), port)
 
 
+@app.command("cache")
+def show_cache(
+    folder: Annotated[str | None, typer.Argument(help="If your runs set cache=.")] = None,
+    limit: Annotated[
+        float | None, typer.Option(min=0, max=1e9, metavar="GB", help="Set its bound.")
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Evict all that is not in use.")] = False,
+) -> None:
+    """List the decoded images and the copies in the cache."""
+    from metatrail.orchestrator.cli.cache import tend_cache
+
+    tend_cache(folder, limit, clear, console())
+
+
 app.add_typer(model_commands.app)
 
 

@@ -6,6 +6,7 @@ from metatrail.datasets import catalog
 from metatrail.datasets.cache import is_writable
 from metatrail.datasets.catalog import Survey
 from metatrail.datasets.files.archives import is_our_own
+from metatrail.datasets.files.buckets import place_of
 from metatrail.orchestrator.config.schema import Config, ExperimentConfig
 from metatrail.orchestrator.config.tracking_uri import check_uri
 from metatrail.orchestrator.errors import Refusal
@@ -62,7 +63,7 @@ def with_stages(config: Config) -> list[ExperimentConfig]:
 
 def survey_data(config: Config) -> dict[str, Survey]:
     data_root, images = (
-        Path(path).expanduser().resolve() if path else None
+        place_of(path) if path else None
         for path in (config.running.data_root, config.running.images)
     )
     surveys: dict[str, Survey] = {}

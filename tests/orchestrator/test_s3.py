@@ -3,13 +3,13 @@
 import io
 import itertools
 import time
-from urllib.request import Request, urlopen
+from unittest import mock
 
 import pytest
 from commands import mlflow_runs, summary
-from moto.server import ThreadedMotoServer
 from pyarrow import fs
 from rich.console import Console
+from s3_server import SECRET, serving_s3
 from without_ray import REGRESSION, run_here
 
 from metatrail.orchestrator.cli import main
@@ -20,29 +20,11 @@ from metatrail.orchestrator.storage import s3
 from metatrail.orchestrator.storage.store import Store
 from metatrail.orchestrator.tracking.ui import bring_in_step
 
-SECRET = "not-a-real-secret-key"
-
 
 @pytest.fixture(scope="module")
 def endpoint():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    address = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {
-            "AWS_ENDPOINT_URL": address,
-            "AWS_ENDPOINT_URL_S3": address,
-            "AWS_ACCESS_KEY_ID": "nobody",
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "no_proxy": "127.0.0.1",
-        }.items():
-            patch.setenv(name, value)
-        patch.setattr(s3, "SETTLE_SECONDS", 0)
-        urlopen(Request(f"{address}/lab", method="PUT")).close()
+    with serving_s3() as address, mock.patch.object(s3, "SETTLE_SECONDS", 0):
         yield address
-    server.stop()
 
 
 @pytest.fixture
