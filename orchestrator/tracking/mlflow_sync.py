@@ -22,6 +22,8 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, RunTag, ViewTy
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.store.db.utils import _upgrade_db
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.utils.databricks_utils import get_databricks_host_creds
+from mlflow.utils.rest_utils import http_request, verify_rest_response
 from sqlalchemy import Engine, create_engine, event
 
 from metatrail.orchestrator.config.tracking_uri import DATABASES
@@ -35,6 +37,7 @@ from metatrail.orchestrator.tracking.tag_merge import tag_changes
 SWEEP, KEY, CREATED, FILES = (f"metatrail.{name}" for name in ("sweep", "key", "created", "files"))
 PARENT, DESCRIPTION = "mlflow.parentRunId", "mlflow.note.content"
 LINKED = {"graph": ("Block graph", "block_graph.svg"), "report": ("Report", "report.html")}
+WHO_AM_I = "/api/2.0/preview/scim/v2/Me"  # on Databricks
 ASIDE = "metatrail.set_aside"  # on a run that we deleted, and so may restore
 LONGEST_DIGEST = 36
 STEP, REVISION = "step", "revision"  # metrics that say how far a run's other metrics have got
@@ -298,6 +301,9 @@ class MlflowSync:
                 )
             return str(found[0].experiment_id)
         name = self.store.sweep().name[:200] + ("" if self.local else f"-{sweep_id}")
+        if self.uri.startswith("databricks"):  # whose experiments are paths in a workspace
+            me = http_request(get_databricks_host_creds(self.uri), WHO_AM_I, "GET")
+            name = f"/Users/{verify_rest_response(me, WHO_AM_I).json()['userName']}/{name}"
         served = self.uri.startswith(("http:", "https:", "databricks"))  # it places them itself
         artifacts = None if served else (self.store.folder / database.ARTIFACTS).as_uri()
         tags = {SWEEP: sweep_id, "mlflow.experimentKind": "custom_model_development"}
