@@ -18,6 +18,7 @@ class Workers(NamedTuple):
     most: int
     gpu_share: float  # of each
     alone: bool  # Ray has no node but the driver's
+    labels: dict[str, str] | None = None  # that a node must match
 
 
 class Decode:
@@ -46,8 +47,10 @@ def decoded(work: Work, workers: Workers, tick: Callable[[], None]) -> Iterator[
     node, batches = transfer.this_node(), work.batches(workers.most)
     count = min(workers.most, len(batches))
     each_block: dict[str, Any] = {"batch_format": "pyarrow"}
-    dataset: ray.data.Dataset = ray.data.from_arrow([_block(batch) for batch in batches])
+    # `from_arrow` would run a task on any node, and wait for one without a deadline.
+    dataset: ray.data.Dataset = ray.data.from_blocks([_block(batch) for batch in batches])
     _configure(dataset.context, count)
+    dataset.context.execution_options.label_selector = workers.labels
     Ticking.tick = tick
     if not workers.alone:
         readers = ray.data.TaskPoolStrategy(size=min(count, 4))

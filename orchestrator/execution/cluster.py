@@ -4,13 +4,19 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
 
 from metatrail.orchestrator.config.cluster_defaults import DEFAULTS_FILE, cluster_address
 from metatrail.orchestrator.config.overrides import without_credentials
 from metatrail.orchestrator.errors import Refusal
 
+LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # the cluster file, as `ray up` leaves it on a head
 CONNECT_SECONDS = 10
+# By default a task on a node that vanishes, as a spot one may, is given up after seven minutes.
+KEEPALIVE = {f"RAY_grpc_client_keepalive_{wait}_ms": "60000" for wait in ("time", "timeout")}
 MOST_PENDING = 64  # that ask for a worker at once; the autoscaler sizes the cluster by them
 
 
@@ -33,7 +39,7 @@ def join() -> Iterator[None]:
     from metatrail.orchestrator.execution import local
     from metatrail.orchestrator.storage.code_hash import copy_code
 
-    os.environ.update(local.QUIET)
+    os.environ.update(KEEPALIVE | os.environ | local.QUIET)
     from ray.exceptions import AuthenticationError
 
     found = reachable_address()
@@ -74,32 +80,19 @@ def reachable_address() -> str:
 
 
 def has_gpus() -> bool:
-    """Now, or among the nodes that its autoscaler may start."""
+    """Now, or among the nodes that its autoscaler may start, of which Ray itself does not tell."""
     import ray
-    from ray._private.state import state
 
-    possible = state.get_max_resources_from_cluster_config() or {}
-    return bool(ray.cluster_resources().get("GPU") or possible.get("GPU"))
+    resources = [ray.cluster_resources()]
+    with suppress(FileNotFoundError):
+        launched = yaml.safe_load(Path(LAUNCHER_FILE).expanduser().read_text())
+        resources += [x["resources"] for x in launched.get("available_node_types", {}).values()]
+    return any(each.get("GPU") for each in resources)
 
 
-def cpus_without_more_gpus() -> int | None:
-    """The most that can be asked for before the autoscaler starts a GPU machine for its CPUs.
-
-    None if it could start none, or has nothing else to offer.
-    """
-    from ray._private.state import state
-
-    config = state.get_cluster_config()
-    groups = list(config.node_group_configs) if config else []
-    if not any(each.resources.get("GPU") and each.max_count != each.min_count for each in groups):
-        return None
-    cpus = 0
-    for each in groups:
-        count = each.min_count if each.resources.get("GPU") else each.max_count
-        if count < 0:  # unlimited
-            return None
-        cpus += count * int(each.resources.get("CPU", 0))
-    return cpus or None
+def labels_for(gpu_share: float) -> dict[str, str]:
+    """Work on CPUs keeps off the GPU machines of cluster/gpu.yaml, or it would have them rented."""
+    return {} if gpu_share else {"rented-for": "!gpu"}
 
 
 def no_worker_came(needs: str, seconds: float) -> str:

@@ -73,7 +73,7 @@ def machines(running: Running) -> Iterator[Machines]:
         with cluster.join():
             share = running.gpus_per_trial
             if share is None:
-                share = SHARE_OF_A_GPU if cluster.has_gpus() else 0.0
+                share = SHARE_OF_A_GPU if running.gpu_gib or cluster.has_gpus() else 0.0
             yield Machines(share, running.workers, embedded=False, cpus=each)
         return
     gpus, share = local_gpu_share(running.gpus_per_trial)

@@ -41,20 +41,18 @@ def shard(survey: Survey, config: Config, machines: Machines, console: Console) 
             from metatrail.datasets.sharding.pipeline import Workers, decoded
 
             count = min(running.workers or 10**6, most_workers(machines, on_gpus))
-            workers = Workers(count, GPU_SHARE if on_gpus else 0.0, alone=machines.embedded)
+            labels = cluster.labels_for(machines.share)  # of the nodes that the trials will use
+            workers = Workers(count, GPU_SHARE if on_gpus else 0.0, machines.embedded, labels)
             decoder = partial(decoded, workers=workers, tick=watch.check_workers)
         shards.fill(config.cache, decoder, watch.advance)
 
 
 def most_workers(machines: Machines, on_gpus: bool) -> int:
-    """Decoding takes the nodes that are there, and starts GPU machines only to use their GPUs."""
     import ray
 
     now = ray.cluster_resources()
     if machines.embedded:
         return int(min(now["CPU"], now["GPU"] / GPU_SHARE) if on_gpus else now["CPU"])
-    if not on_gpus and (cpus := cluster.cpus_without_more_gpus()):
-        return max(cpus, int(now.get("CPU", 0)))
     return cluster.MOST_PENDING
 
 

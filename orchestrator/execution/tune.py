@@ -196,13 +196,15 @@ def run_plan(plan: Plan, data: dict[str, Data], machines: Machines, tick: Tick) 
     """Run until the plan is finished."""
     os.environ.update(TUNE_SETTINGS)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    if not (machines.embedded or machines.share) and (cpus := cluster.cpus_without_more_gpus()):
-        machines = machines.at_most(cpus // machines.cpus)
+    needs = tune.PlacementGroupFactory(
+        [{"CPU": machines.cpus, "GPU": machines.share}],
+        bundle_label_selector=[cluster.labels_for(machines.share)],
+    )
     scheduler = StoringScheduler(PlanSearcher(plan, machines.workers))
     trainable = tune.with_parameters(TrialActor, data=data, driver_node=transfer.this_node())
     with patched(for_tune()), tempfile.TemporaryDirectory() as scratch, suppress(Finished):
         tune.run(
-            tune.with_resources(trainable, {"cpu": machines.cpus, "gpu": machines.share}),
+            tune.with_resources(trainable, needs),
             name="metatrail",
             search_alg=scheduler.searcher,
             scheduler=scheduler,

@@ -1,8 +1,7 @@
 """The launcher files, without launching anything."""
 
-import json
-import os
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -26,12 +25,12 @@ def test_it_passes_rays_schema_and_inherits_no_command(name):
     validate_config(prepared)
     assert written["auth_mode"] == "token"
     for role in ("head", "worker"):
-        assert prepared[f"{role}_setup_commands"] == written["setup_commands"]
+        setup = f"{role}_setup_commands"
+        assert prepared[setup] == written["setup_commands"] + written[setup]
         assert len(prepared[f"{role}_start_ray_commands"]) == len(
             written[f"{role}_start_ray_commands"]
         )
     assert "--dashboard-host=127.0.0.1" in prepared["head_start_ray_commands"][-1]
-    assert "--constraint" in written["setup_commands"][-1]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -41,16 +40,21 @@ def test_with_no_arguments_it_runs_the_papers_on_gpus(name, tmp_path, monkeypatc
     (echo,) = (line for line in read(name)["head_start_ray_commands"] if line.startswith("echo"))
     subprocess.run(["bash", "-c", echo], check=True)
     loaded = loading.load([])
-    assert (loaded.name, loaded.running.gpus_per_trial) == ("papers", 0.25)
+    assert (loaded.name, loaded.running.gpu_gib) == ("papers", 22)
 
 
-def test_gpu_workers_scale_to_zero_and_get_the_heads_image(tmp_path):
-    written = read("gpu.yaml")
-    (bootstrap := tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(written))
-    (line,) = (line for line in written["head_start_ray_commands"] if "ami-id" in line)
-    script = f"ec2metadata() {{ echo ami-123; }}; {line}"
-    subprocess.run(["bash", "-c", script], env=os.environ | {"HOME": str(tmp_path)}, check=True)
-    on_the_head = json.loads(bootstrap.read_text())
-    worker = on_the_head["available_node_types"]["gpu"]
-    assert (worker["min_workers"], worker["node_config"]["ImageId"]) == (0, "ami-123")
-    assert on_the_head["head_start_ray_commands"] == written["head_start_ray_commands"]
+@pytest.mark.parametrize("name", FILES)
+def test_it_sends_all_that_is_installed_and_not_the_rest_of_the_clone(name):
+    project = tomllib.loads((FOLDER.parent / "pyproject.toml").read_text())
+    needed = {*project["tool"]["setuptools"]["package-dir"].values(), project["project"]["readme"]}
+    needed |= {"cluster", "pyproject.toml", "constraints.txt"}
+    assert read(name)["file_mounts"] == {f"~/metatrail-project/{path}": path for path in needed}
+
+
+def test_nodes_get_the_projects_python_and_a_driver_for_its_cuda():
+    import torch
+
+    wanted = (FOLDER.parent / ".python-version").read_text().strip()
+    assert f"\nPYTHON={wanted}." in (FOLDER / "install.sh").read_text()
+    # A new major version needs a newer driver: see the two files, and docs/cluster.md.
+    assert torch.version.cuda is None or torch.version.cuda.startswith("13.")

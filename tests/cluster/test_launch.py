@@ -1,21 +1,20 @@
 """The real `ray up` and `ray submit` with cluster/own-machines.yaml, over ssh."""
 
-import os
 import shutil
-import subprocess
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import yaml
 from commands import PATIENCE, finished, stored_trials, summary, wait_until
-from machines import ADDRESSES, KEY, REPOSITORY, Machine
+from machines import ADDRESSES, KEY, REPOSITORY, Launcher, Machine
+from sample_data import write_classes
 
 from metatrail.orchestrator.storage.code_hash import code_hash, copy_code
 
 pytestmark = pytest.mark.cluster
 
-FILE, HEAD = "/tmp/cluster.yaml", f"{ADDRESSES['head']}:6379"
+HEAD = f"{ADDRESSES['head']}:6379"
 SWEEP = [
     "experiment=demo",
     "budget=smoke",
@@ -24,45 +23,41 @@ SWEEP = [
     "checkpoint_seconds=0",
     "gpus_per_trial=0",
 ]
-# The head has code that no worker has, and notices a lost node sooner than by default.
-ON_THE_HEAD = """
-export PYTHONPATH=~/edited AUTOSCALER_UPDATE_INTERVAL_S=2 AUTOSCALER_HEARTBEAT_TIMEOUT_S=10
-export RAY_health_check_failure_threshold=2
+# Added to the head's code, so that a worker notes what it decodes, and can be caught in the act.
+WATCHED = """
+def table_of(batch, *arguments, plain=table_of):
+    import pathlib, time
+    with (notes := pathlib.Path("/tmp/decoded")).open("a") as file:
+        file.writelines(f"{job.picture.path}\\n" for job in batch)
+    while os.path.exists("/tmp/stall") and len(notes.read_text().split()) > 48:
+        time.sleep(0.1)
+    return plain(batch, *arguments)
 """
 
 
 def launcher_file():
-    """As it ships, but with the blanks filled in, nothing to download, and no CPU on the head."""
+    """As it ships, but with the blanks filled in, and no CPU on the head."""
     config = yaml.safe_load((REPOSITORY / "cluster/own-machines.yaml").read_text())
     config["provider"] |= {"head_ip": ADDRESSES["head"], "worker_ips": [ADDRESSES["worker"]]}
     config["auth"] = {"ssh_user": "root", "ssh_private_key": KEY}
-    config["setup_commands"] = [line for line in config["setup_commands"] if "pip" not in line]
     config["head_start_ray_commands"][-1] += " --num-cpus=0"
     config["worker_start_ray_commands"][-1] += " --num-cpus=2 --num-gpus=0"
-    return yaml.safe_dump(config)
+    return config
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    assert os.getuid() == 0, "sshd and the namespaces need root"
     root = tmp_path_factory.mktemp("lab")
-    subprocess.run(["ssh-keygen", "-qted25519", "-N", "", "-f", root / "metatrail"], check=True)
-    laptop = Machine(root, "laptop")
+    launcher = Launcher(root)
+    launcher.use(launcher_file())
+    laptop, log, start, ray = launcher.laptop, launcher.log, launcher.start, launcher.run
     head, worker = (Machine(root, name, laptop) for name in ("head", "worker"))
-    (laptop.disk / "cluster.yaml").write_text(launcher_file())
-    with (head.home / ".bashrc").open("a") as file:
-        file.write(ON_THE_HEAD)
-    with (copy_code(head.home / "edited") / "algorithms/core.py").open("a") as file:
-        file.write("EDITED = True\n")
+    head.export({"PYTHONPATH": "~/edited"})  # code that no worker has
+    code = copy_code(head.home / "edited")
+    edits = {"algorithms/core.py": "EDITED = True\n", "datasets/sharding/batches.py": WATCHED}
+    for name, text in edits.items():
+        (code / name).write_text((code / name).read_text() + text)
     shutil.copy(REPOSITORY / "benchmarks/sleeper.py", head.home)
-    log = root / "log"
-
-    def start(command, *arguments):
-        return laptop.start("ray", command, FILE, *arguments, log=log)
-
-    def ray(command, *arguments, code=0):
-        assert start(command, *arguments).wait(PATIENCE) == code, log.read_text()
-        return log.read_text()
 
     with ExitStack() as stack:
         for machine in (laptop, head, worker):
@@ -70,6 +65,46 @@ def lab(tmp_path_factory):
             stack.callback(machine.pull_the_plug)
         ray("up", "--yes")
         yield SimpleNamespace(**locals())
+
+
+def shards_on(machine):
+    found = machine.home.glob(".cache/metatrail/shards/rows-*/*.arrow")
+    return {path.name: path.stat().st_mtime_ns for path in found}
+
+
+def test_the_worker_decodes_and_its_loss_costs_only_the_shards_under_way(lab, tmp_path):
+    write_classes(lab.head.home / "photos", dict.fromkeys("abcdefgh", 16))  # 8 shards of 16
+    settings = ["experiment=folder_few_shot", "budget=smoke", "learners=[protonet]"]
+    settings += ["gpus_per_trial=0", "search.trials=1"]
+    (stall := lab.worker.disk / "stall").touch()
+    notes, earlier = lab.worker.disk / "decoded", shards_on(lab.head)
+    notes.write_text("")
+    submitted = lab.start("submit", "orchestrator/run.py", "--", *settings, "images=photos")
+
+    def stalled():
+        begun = len(notes.read_text().split()) // 16
+        return begun == 5 and len(shards_on(lab.head)) == len(earlier) + 3
+
+    try:
+        wait_until(stalled, "three shards were done", lambda: submitted.poll() is None)
+        lab.worker.pull_the_plug()
+        kept, before = shards_on(lab.head), notes.read_text().split()
+        stall.unlink()
+        notes.write_text("")
+        shutil.rmtree(lab.worker.disk / "ray")
+        lab.worker.boot()
+        assert submitted.wait(PATIENCE) == 0
+    finally:
+        print(lab.log.read_text())
+    after = notes.read_text().split()
+    assert len({*before, *after}) == 128 and len(after) == 128 - 3 * 16
+    assert not (lab.head.disk / "decoded").exists()
+    assert kept.items() < shards_on(lab.head).items()
+
+    settings += [f"images={lab.head.home}/photos", f"cache={tmp_path}/cache"]
+    alone = finished("run", *settings, f"out={tmp_path}/out")
+    assert alone.code == 0, alone.stderr
+    assert summary(lab.head.home / "runs/folder_few_shot") == summary(tmp_path / "out")
 
 
 def test_a_sweep_outlives_its_worker_and_equals_that_of_one_machine(lab, tmp_path):
@@ -85,6 +120,7 @@ def test_a_sweep_outlives_its_worker_and_equals_that_of_one_machine(lab, tmp_pat
     try:
         wait_until(under_way, "trials ran on the worker", lambda: submitted.poll() is None)
         lab.worker.pull_the_plug()
+        fetched = shards_on(lab.worker)
         assert summary(out)[1:] == [], "the sweep ended before its worker did"
         shutil.rmtree(lab.worker.disk / "ray")
         lab.worker.boot()  # the autoscaler starts Ray on it again
@@ -102,7 +138,8 @@ def test_a_sweep_outlives_its_worker_and_equals_that_of_one_machine(lab, tmp_pat
         assert (trial["node"], trial["device"]) == ("worker", "cpu")
         if (learner := trial["spec"]["learner"])["name"] != "sleeper":
             assert trial["code"] != code_hash(learner["target"])
-    for kept_on_the_head in ("trial.json", "*.safetensors", "shards", "sleeper.py"):
+    assert fetched and fetched.items() <= shards_on(lab.worker).items(), "each is fetched once"
+    for kept_on_the_head in ("trial.json", "*.safetensors", "sleeper.py"):
         found = lab.worker.disk.rglob(kept_on_the_head)
         assert [path for path in found if "metatrail-project" not in path.parts] == []
 

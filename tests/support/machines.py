@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from commands import psutil, wait_until
+import yaml
+from commands import PATIENCE, psutil, wait_until
 
 REPOSITORY = Path(__file__).parents[2]
-ADDRESSES = {"laptop": "10.77.0.1", "head": "10.77.0.2", "worker": "10.77.0.3"}
+NAMES = ("laptop", "head", "worker", "worker2")
+ADDRESSES = {name: f"10.77.0.{number}" for number, name in enumerate(NAMES, 1)}
 KEY = "/tmp/home/.ssh/metatrail"
 SSHD = """
 HostKey /tmp/home/.ssh/metatrail
@@ -22,6 +24,19 @@ UsePAM no
 UseDNS no
 StrictModes no
 PasswordAuthentication no
+"""
+USERS = """\
+root:*:0:0::/tmp/home:/bin/bash
+ubuntu:*:0:0::/tmp/home:/bin/bash
+sshd:*:74:74::/run/sshd:/usr/sbin/nologin
+"""
+# A node that is lost or idle is noticed sooner than by default.
+BASHRC = """
+export RAY_worker_niceness=0 RAY_enable_worker_prestart=0
+export RAY_health_check_failure_threshold=2 RAY_health_check_timeout_ms=4000
+export RAY_health_check_period_ms=1000 RAY_grpc_client_keepalive_{time,timeout}_ms=8000
+export AUTOSCALER_UPDATE_INTERVAL_S=1 AUTOSCALER_HEARTBEAT_TIMEOUT_S=10
+export LD_LIBRARY_PATH=/usr/local/cuda/lib64
 """
 BOOT = """
 set -e
@@ -50,14 +65,17 @@ class Machine:
         for key in root.glob("metatrail*"):
             (self.home / ".ssh" / key.name).write_bytes(key.read_bytes())
             (self.home / ".ssh" / key.name).chmod(0o600)
-        users = "root:*:0:0::/tmp/home:/bin/bash\nsshd:*:74:74::/run/sshd:/usr/sbin/nologin\n"
         hosts = {"localhost": "127.0.0.1"} | ADDRESSES
-        (self.disk / "passwd").write_text(users)
+        (self.disk / "passwd").write_text(USERS)
         (self.disk / "hosts").write_text("".join(f"{ip} {host}\n" for host, ip in hosts.items()))
         (self.disk / "sshd_config").write_text(SSHD)
-        (self.home / ".bashrc").write_text("export RAY_worker_niceness=0\n")
+        (self.home / ".bashrc").write_text(BASHRC)
         (self.home / "metatrail-venv").symlink_to(sys.prefix)
         self.boots = 0
+
+    def export(self, variables):
+        with (self.home / ".bashrc").open("a") as file:
+            file.writelines(f"export {name}={value}\n" for name, value in variables.items())
 
     def boot(self):
         self.boots += 1
@@ -98,10 +116,38 @@ class Machine:
                 stderr=file,
             )
 
+    def is_on(self):
+        return self.boots > 0 and self.process.poll() is None
+
     def pull_the_plug(self):
         """The cable goes first, so that no peer hears a goodbye."""
-        if self.process.poll() is None:
+        if self.is_on():
             if self.laptop:
                 self.laptop.ip(f"link delete {self.cable}")
             self.process.kill()
             self.process.wait()
+
+
+class Launcher:
+    """Ray's commands, typed on the laptop."""
+
+    def __init__(self, root):
+        assert os.getuid() == 0, "sshd and the namespaces need root"
+        key = root / "metatrail"
+        subprocess.run(["ssh-keygen", "-qted25519", "-N", "", "-f", key], check=True)
+        self.laptop, self.log, self.variables = Machine(root, "laptop"), root / "log", {}
+
+    def use(self, config):
+        """The machines have all installed, and nowhere to download from."""
+        kept = [line for line in config["setup_commands"] if "install.sh" not in line]
+        text = yaml.safe_dump(config | {"setup_commands": kept})
+        (self.laptop.disk / "cluster.yaml").write_text(text)
+
+    def start(self, command, *arguments):
+        variables = [f"{name}={value}" for name, value in self.variables.items()]
+        typed = [*variables, "ray", command, "/tmp/cluster.yaml", *arguments]
+        return self.laptop.start(*typed, log=self.log)
+
+    def run(self, command, *arguments, code=0):
+        assert self.start(command, *arguments).wait(PATIENCE) == code, self.log.read_text()
+        return self.log.read_text()
