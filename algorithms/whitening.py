@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from metatrail.algorithms.core import Predictor
 
 WITHIN = 1.5  # the weight of the covariance within classes, beside an identity of equal trace
+USUAL_SHARPNESS = 17.0  # turns the cosines into logits, given one photo of each class
 
 
 def whitened_cosines(means: Tensor, residuals: Tensor) -> Predictor:

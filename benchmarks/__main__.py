@@ -28,6 +28,7 @@ KERNELS = {
 }
 WORKLOADS = KERNELS | {
     "sweep": "benchmarks.sweep:sweep",
+    "label_photos": "benchmarks.label_photos:label_photos",
     "startup": "benchmarks.orchestration:startup",
     "sharding": "benchmarks.sharding:sharding",
     "evaluation": "benchmarks.orchestration:evaluation",

@@ -9,6 +9,7 @@ from metatrail.datasets.specs import DataError, DataSpec, some
 from metatrail.datasets.types import ImageClass, Listing
 
 WAYS = 5
+MOST_AT_ONCE = 200  # classes in a default test episode
 SPLITS = ("training", "validation", "test")
 Classes = Sequence[ImageClass[Any]]
 Sizes = list[tuple[ImageClass[Any], int]]
@@ -111,9 +112,11 @@ def fit_episodes(
     held_out = min(counts[1:])
     ways = spec.ways or min(WAYS, *counts)
     feasible = {each for each in (ways, *listing.test_ways) if each <= held_out}
+    if spec.backbone and listing.own:  # all test classes at once, as a classifier will meet them
+        feasible.add(min(counts[2], MOST_AT_ONCE))
     test_ways = spec.test_ways or sorted(feasible or {held_out})
-    if min(ways, *test_ways) < 2 or ways > counts[0] or max(test_ways) > held_out:
-        fitting = sorted({max(2, min(each, held_out)) for each in test_ways})
+    if min(ways, *test_ways) < 2 or ways > counts[0] or max(test_ways) > counts[2]:
+        fitting = sorted({max(2, min(each, counts[2])) for each in test_ways})
         raise DataError(
             f"data.ways={ways} and data.test_ways={test_ways} do not fit the classes: {have}.\n"
             f"Set data.ways={max(2, min(ways, counts[0]))} "
@@ -126,7 +129,7 @@ def fit_episodes(
     ]
     facts.append(
         f"Episodes: {ways}-way {shots}-shot, queries a class: {queries}. The data allows up to "
-        f"{counts[0]:,} ways in training, {held_out} in testing, and "
+        f"{counts[0]:,} ways in training, {counts[2]} in testing, and "
         f"{min(size for _, size in sizes)} shots and queries together."
     )
     if not spec.queries and queries < (listing.queries or shots):

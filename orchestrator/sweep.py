@@ -18,9 +18,10 @@ from metatrail.orchestrator.execution.placement import Machines, machines
 from metatrail.orchestrator.execution.progress import ProgressDisplay
 from metatrail.orchestrator.execution.sharding import shard
 from metatrail.orchestrator.preflight import capacity, checks
-from metatrail.orchestrator.report.analysis import unique
+from metatrail.orchestrator.report.analysis import comparisons, unique
 from metatrail.orchestrator.report.page import write_report
 from metatrail.orchestrator.report.summary import print_results, write_summary
+from metatrail.orchestrator.report.wording import model_to_use
 from metatrail.orchestrator.search.plan import Plan, StudyPlan
 from metatrail.orchestrator.search.trial_queue import TrialQueue
 from metatrail.orchestrator.storage.model_folder import REPLAY, is_export_of, read_card
@@ -79,6 +80,11 @@ def run_sweep(config: Config, console: Console) -> bool:
             ray.close()
             write_report(store)
     print_results(store, console)
+    for name in filter(
+        None, map(model_to_use, comparisons(store) if config.running.images else [])
+    ):
+        model = shlex.quote(str(store.folder / "models" / name))
+        say(f"Model to use: metatrail fit {model} --support IMAGES --out CLASSIFIER")
     say(tracker.problem)
     if spoken := [path for path in map(store.output_file, plan.queue.entries) if path.is_file()]:
         say(f"Output of {len(spoken)} trials, such as: {spoken[-1]}")

@@ -43,7 +43,7 @@ def describe(name: str, cache: Path, size: int | None = None) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         return where | dict(json.loads(memo.read_text()))
     try:
-        model = preprocessor.settings(name, folder) | {"views": 1}
+        model: dict[str, Any] = {**preprocessor.settings(name, folder), "views": 1}
         if size:
             model["resize"] = model["crop"] = [size, size]
         model["weights"] = _digest(folder)

@@ -15,7 +15,7 @@ def print_listing(console: Console) -> None:
     for kind in ("online", "few_shot"):
         table = Table(f"{kind.replace('_', '-')} learner", "searched rates", "", box=None)
         for name in choices("learner"):
-            if (content := learners.defaults(name))["kind"] == kind:
+            if (content := learners.defaults(name))["kind"] in (kind, "any"):
                 rates = [rate for rate, bounds in content["space"].items() if bounds]
                 table.add_row(name, " ".join(rates), content["about"])
         console.print("", table)

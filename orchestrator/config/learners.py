@@ -56,7 +56,7 @@ def lineup(entries: Sequence[str], kind: str) -> list[str]:
     """Those of this kind, with the learners that they are sized by."""
     found: list[str] = []
     for entry in map(str, entries):
-        if (traits := defaults(entry))["kind"] == kind:
+        if (traits := defaults(entry))["kind"] in (kind, "any"):
             found += [traits["sized_by"], entry] if "sized_by" in traits else [entry]
     if len(set(map(name_of, found))) < len(set(found)):
         raise Refusal("Two learner files have the same name. Rename one.")

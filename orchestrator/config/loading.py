@@ -80,7 +80,7 @@ def load_cell(arguments: Sequence[str], cell: GridCell) -> Config:
         Running, wide | {"tracking_uri": absolute_uri(wide.get("tracking_uri"))}, ""
     )
 
-    parts = parts_of(groups, entries)
+    parts = parts_of(groups, entries, merge(*given.values()).get("data.backbone"))
     valid = [valid_keys(kind, lineup) for _, kind, lineup in parts]
     for source, flat in given.items():
         for key in flat.keys() - COMMAND_WIDE:
@@ -120,7 +120,9 @@ def command_wide(given: dict[str, Flat]) -> tuple[Flat, dict[str, str]]:
     return wide, sources
 
 
-def parts_of(groups: Groups, entries: list[str] | None) -> list[tuple[Groups, str, list[str]]]:
+def parts_of(
+    groups: Groups, entries: list[str] | None, backbone: str | None
+) -> list[tuple[Groups, str, list[str]]]:
     """Each experiment that has learners, with its kind and those learners."""
     files, parts = composed(groups), []
     several = not any(file.is_users for file in files) and merged(files).get("parts")
@@ -132,6 +134,8 @@ def parts_of(groups: Groups, entries: list[str] | None) -> list[tuple[Groups, st
                 "`defaults: [omniglot]`. See `metatrail list`."
             )
         wanted = content["learners"] if entries is None else entries
+        if entries is None and (backbone or content["data"].get("backbone")):
+            wanted = [*wanted, "frozen"]  # so that meta-learning has to earn its place
         if lineup := learners.lineup(wanted, content["kind"]):
             parts.append((part, content["kind"], lineup))
     for entry in set(entries or ()).difference(*(lineup for *_, lineup in parts)):

@@ -16,6 +16,7 @@ from metatrail.algorithms.bodies.module import Module
 from metatrail.algorithms.bodies.module_checks import frozen_hash
 from metatrail.algorithms.core import Batch, HasBuffer, Key, Predictor, State, Task, Weights, seeded
 from metatrail.algorithms.cosine import nearest_mean
+from metatrail.algorithms.episodic.frozen import Frozen
 from metatrail.algorithms.episodic.running_statistics import body_for, has_one_body
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.uneven_support import SupportSetup
@@ -87,16 +88,19 @@ class Model:
         return lambda inputs: predict(inputs)[..., rows]
 
     @property
-    def takes_steps(self) -> bool:
-        """Whether a support changes its weights, as far as can be told."""
+    def has_fixed_body(self) -> bool:
+        """Whether it has a network whose weights no support changes, as far as can be told."""
         spec = self.card.spec
         is_plain = spec.kind == "few_shot" and not spec.learner.is_users_own
-        return not is_plain or hasattr(self.learner(), "test_steps")
+        return is_plain and has_one_body(self.state) and not hasattr(self.learner(), "test_steps")
 
     def embedder(self) -> Predictor | None:
-        """The features of a learner that takes no steps, if they depend on no support."""
-        statistics = self.state.get("statistics", self.statistics) if not self.takes_steps else None
-        if statistics is None:
+        """Its features, if they depend on no support."""
+        if type(learner := self.learner()) is Frozen:
+            return learner.embedder(self.state)
+        if not self.has_fixed_body:
+            return None
+        if (statistics := self.state.get("statistics", self.statistics)) is None:
             return None
         body = body_for({**self.state, "statistics": statistics}, 1)
         return self.network.embedder(body, torch.zeros(1, 1, *self.network.input_shape))

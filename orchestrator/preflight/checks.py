@@ -1,5 +1,6 @@
 """Everything that can be refused before any training: data, learners, devices and stored code."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from metatrail.datasets import catalog
@@ -7,6 +8,7 @@ from metatrail.datasets.cache import is_writable
 from metatrail.datasets.catalog import Survey
 from metatrail.datasets.files.archives import is_our_own
 from metatrail.datasets.files.buckets import place_of
+from metatrail.datasets.specs import DataSpec, Kind
 from metatrail.orchestrator.config.schema import Config, ExperimentConfig
 from metatrail.orchestrator.config.tracking_uri import check_uri
 from metatrail.orchestrator.errors import Refusal
@@ -68,14 +70,42 @@ def survey_data(config: Config) -> dict[str, Survey]:
     )
     surveys: dict[str, Survey] = {}
     alike: dict[str, Survey] = {}  # most points of a grid ask for the same
+
+    def survey(data: DataSpec, kind: Kind) -> Survey:
+        return catalog.survey(data, kind, data_root, images, config.cache)
+
+    chosen, why = None, list[str]()
+    if main := next((x for x in config.experiments if x.data.backbone == "auto"), None):
+        plain = survey(main.data.model_copy(update={"backbone": None}), main.kind)
+        if plain.regression:
+            raise Refusal("Regression has no images: leave backbone unset.")
+        chosen, why = chosen_backbone(plain, config.cache)
     for each in with_stages(config):
         if (asked := repr((each.data, each.kind))) not in alike:
-            alike[asked] = catalog.survey(each.data, each.kind, data_root, images, config.cache)
+            if each.data.backbone == "auto":
+                found = survey(each.data.model_copy(update={"backbone": chosen}), each.kind)
+                listing = replace(found.listing, warnings=[*found.listing.warnings, *why])
+                alike[asked] = replace(found, listing=listing)
+            else:
+                alike[asked] = survey(each.data, each.kind)
         found = alike[asked]
         found = found.shortened(each.most_tasks) if each.most_tasks else found
         check_depth(each.network, found.input_shape)
         surveys[each.name] = found
     return surveys
+
+
+def chosen_backbone(survey: Survey, cache: Path) -> tuple[str, list[str]]:
+    """On training and validation images alone."""
+    from metatrail.orchestrator.models.fitted.backbone_choice import choose
+
+    if survey.kind == "online":  # whose test images depend on which are near-copies
+        survey = catalog.screened(survey, cache)
+    assert survey.shards is not None
+    pictures = [job.picture for job in survey.shards.jobs for _ in job.transforms]
+    # Transforms make several classes of the same pictures.
+    classes = {tuple(pictures[n] for n in (*x.train, *x.validation)): None for x in survey.rows}
+    return choose(list(classes), survey.preprocessing.get("levels", {}), cache)
 
 
 def check_learners(config: Config, surveys: dict[str, Survey]) -> None:

@@ -57,8 +57,16 @@ def main_results(comparison: Comparison) -> Table:
         rows.append([_label(outcome, variant), *map(comparison.estimate, values), *cost])
     header = ["learner", *settings, *(["episodes"] if few_shot else []), "gradients", "seconds"]
     said = [comparison.intervals, CLEAR_LEAD * bool(comparison.finished[1:]), EPISODES * few_shot]
-    caption = " ".join(filter(None, [*said, COST]))
+    caption = " ".join(filter(None, [*said, _chance(comparison), COST]))
     return Table("results", METRIC_NAMES[metric], header, rows, caption, bold, decimals(metric))
+
+
+def _chance(comparison: Comparison) -> str:
+    if comparison.metric != "accuracy":
+        return ""
+    spec = comparison.finished[0].finals[0].spec
+    all_ways = spec.data.spec.test_ways or [spec.data.outputs]
+    return f"Chance is {', '.join(f'{100 / ways:.3g}% among {ways}' for ways in all_ways)} classes."
 
 
 def differences(comparison: Comparison) -> Table:

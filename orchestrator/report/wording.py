@@ -42,6 +42,14 @@ def verdict(comparison: Comparison) -> str:
     return " ".join(filter(None, said))
 
 
+def model_to_use(comparison: Comparison) -> str | None:
+    """The leader's, unless its lead over frozen features is within noise."""
+    if not (lead := comparison.lead()):
+        return None
+    close = [outcome.learner for outcome, gap in lead.gaps if not gap.excludes_zero]
+    return comparison.experiment.model_name("frozen" if "frozen" in close else lead.leader.learner)
+
+
 def _score(comparison: Comparison, outcome: Outcome) -> str:
     figure = shown(comparison.estimate(outcome.score), decimals(comparison.metric))
     what = f"an MSE of {figure}" if comparison.metric == "mse" else f"{figure}% accuracy"

@@ -251,6 +251,8 @@ class FewShotProtocol:
 
     def validate(self, state: State, options: Options, shape: Shape) -> float:
         count = self.training.validation_episodes
+        if classes := sum(bool(each.validation) for each in self.data.classes):
+            shape = shape._replace(ways=min(shape.ways, classes))  # there may be more to test on
         return score_of(self.score(state, options, "validation", shape, count))
 
     def review(self, state: State, progress: Progress) -> Iterator[None]:

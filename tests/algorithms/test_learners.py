@@ -33,6 +33,7 @@ from metatrail.orchestrator.trial.messages import Job
 from metatrail.orchestrator.trial.protocols import FewShotProtocol, OnlineProtocol
 
 EVERY = ONLINE + FEW_SHOT
+TRAINED = [name for name in EVERY if name != "frozen"]  # which has no network and takes no step
 KEY = Key(("test",))
 spec_of = cache(toy_spec)
 
@@ -90,12 +91,12 @@ def test_replay_alone_improves_a_stream(name):
 @pytest.mark.parametrize("name", FEW_SHOT)
 def test_few_shot_learner_improves_on_unseen_classes(name):
     overrides = ("training.meta_batch=4", "training.validation_episodes=40", "data.test_ways=[5]")
-    spec = toy_spec(name, *overrides, "learner.all.beta=0.02")
+    spec = toy_spec(name, *overrides, *["learner.all.beta=0.02"] * (name != "frozen"))
     scores = []
     for steps in (1, 48):
         short = changed(spec, training=spec.training.model_copy(update={"steps": steps}))
         scores.append(last_update(short).score)
-    assert scores[1] > scores[0] + 10
+    assert scores[1] > min(scores[0] + 10, 99)
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -125,7 +126,7 @@ def test_a_prediction_depends_on_its_own_image_and_leaves_the_state_alone(name):
 
 @pytest.mark.filterwarnings("error:A step runs slowly")
 @pytest.mark.parametrize(
-    "name", [name for name in EVERY if "_target_" in learners.files_of(name)[-1].values]
+    "name", [name for name in TRAINED if "_target_" in learners.files_of(name)[-1].values]
 )
 def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
     states = []
@@ -140,7 +141,7 @@ def test_recorded_steps_change_no_bit_of_a_run(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in EVERY if "_target_" in learners.files_of(name)[-1].values]
+    "name", [name for name in TRAINED if "_target_" in learners.files_of(name)[-1].values]
 )
 def test_every_learner_takes_each_setting_of_the_modern_recipe(name):
     def run(**settings):

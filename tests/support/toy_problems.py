@@ -88,7 +88,9 @@ def toy_config(learners, *overrides):
         f"learner.all.{k}={v}" for k, v in SHORT_LOOPS.items() if any(k in c for c in contents)
     ]
     names = f"learners=[{','.join(learners)}]"
-    return loading.load([*SMALL[contents[0]["kind"]], names, *loops, *overrides])
+    return loading.load(
+        [*SMALL["online" if learners[0] in ONLINE else "few_shot"], names, *loops, *overrides]
+    )
 
 
 def toy_survey(experiment, data):

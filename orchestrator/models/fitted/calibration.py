@@ -9,14 +9,15 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from metatrail.algorithms.whitening import USUAL_SHARPNESS
 from metatrail.orchestrator.models.fitted.card import Calibration
 from metatrail.orchestrator.models.fitted.encoder import Array
 from metatrail.orchestrator.models.fitted.heads import IMAGES_AT_ONCE, FitHead
 from metatrail.orchestrator.models.fitted.seen import Seen, are_copies
 
 ENOUGH = 2000  # held-out images
-# Typical of cosines with one photo of each class, for when nothing can be held out.
-USUAL_SHARPNESS, USUAL_THRESHOLD = 17.0, 0.2
+FOLDS = 10
+USUAL_THRESHOLD = 0.2  # suits one photo of each class, when nothing can be held out
 
 
 class HeldOut(NamedTuple):
@@ -24,8 +25,12 @@ class HeldOut(NamedTuple):
     familiarity: Tensor
     labels: Tensor
 
+    @property
+    def accuracy(self) -> float:
+        return 100 * float((self.scores.argmax(1) == self.labels).double().mean())
 
-def held_out(fit: FitHead, stored: Tensor, seen: Seen, count: int) -> HeldOut | None:
+
+def held_out(fit: FitHead, stored: Tensor, seen: Seen, count: int = FOLDS) -> HeldOut | None:
     """The answers for images that a fit to the others has not seen."""
     found, total = [], 0
     for out in folds(seen, count):
@@ -69,7 +74,7 @@ def calibrated(found: HeldOut | None, false_alarms: float, are_cosines: bool) ->
     rank = max(int(false_alarms * (count + 1)), 1)
     return Calibration(
         held_out=count,
-        accuracy=100 * float((found.scores.argmax(1) == found.labels).double().mean()),
+        accuracy=found.accuracy,
         sharpness=sharpness_of(found, usual),
         threshold=float(found.familiarity.kthvalue(rank).values),
         false_alarms=rank / (count + 1),

@@ -13,14 +13,13 @@ from torch import Tensor
 from metatrail.algorithms.core import to_inputs
 from metatrail.datasets.cache import default_cache
 from metatrail.datasets.files.duplicates import with_one_label, without_identical
-from metatrail.datasets.files.similarity import THUMBNAIL, blank
 from metatrail.datasets.sharding import backbone
 from metatrail.datasets.sources.own.labelled_image import composed
-from metatrail.datasets.specs import some
 from metatrail.datasets.types import ImageClass, Picture
 from metatrail.orchestrator.errors import Refusal, nearest
+from metatrail.orchestrator.models.fitted.backbone_choice import AUTO, choose
 from metatrail.orchestrator.models.fitted.backbone_graph import backbone_graph
-from metatrail.orchestrator.models.fitted.calibration import calibrated, held_out
+from metatrail.orchestrator.models.fitted.calibration import FOLDS, calibrated, held_out
 from metatrail.orchestrator.models.fitted.card import Calibration, Card
 from metatrail.orchestrator.models.fitted.classifier import (
     FittedClassifier,
@@ -29,7 +28,7 @@ from metatrail.orchestrator.models.fitted.classifier import (
 )
 from metatrail.orchestrator.models.fitted.encoder import Encoder, Graph
 from metatrail.orchestrator.models.fitted.heads import Head, by_adapting, closed_form
-from metatrail.orchestrator.models.fitted.seen import Seen, seen
+from metatrail.orchestrator.models.fitted.seen import Seen, read
 from metatrail.orchestrator.models.model import Model, load
 from metatrail.orchestrator.models.paths import PathLike
 from metatrail.orchestrator.models.support import (
@@ -44,8 +43,7 @@ from metatrail.orchestrator.models.support import (
 
 EARLIER = "an image of the classifier"  # in place of its path, which is not kept
 FALSE_ALARMS = 0.05
-FOLDS, ADAPTED_FOLDS = 10, 5  # an adaptation takes seconds
-MOST_VALUES = 2**28  # in all rows of the support: 350,000 images of 768 features
+ADAPTED_FOLDS = 5  # an adaptation takes seconds
 
 
 class Start(NamedTuple):
@@ -85,7 +83,12 @@ def fit(
     classes = merged(kept, given, skip=reading.unmatched == "skip")
     require_two(classes)
 
-    start = start_of(model, classes, trust_code)
+    if model == AUTO:
+        pictures = [each for one in classes for each in one.train]
+        levels = with_levels({}, pictures, reading).get("levels", {})
+        model, why = choose([each.train for each in classes], levels, default_cache())
+        logging.getLogger(__name__).warning("\n".join(why))
+    start = start_of(model, trust_code)
     new = [each for one in classes for each in one.train if each.path != EARLIER]
     before = start.encoder.preprocessing
     encoder = replace(start.encoder, preprocessing=with_levels(before, new, reading))
@@ -143,7 +146,7 @@ def merged(kept: Classes, given: Classes, skip: bool) -> Classes:
     return [each for each in without_identical(classes)[0] if each.train]
 
 
-def start_of(model: PathLike | Model | FittedClassifier, classes: Classes, trust: bool) -> Start:
+def start_of(model: PathLike | Model | FittedClassifier, trust: bool) -> Start:
     if isinstance(model, FittedClassifier):
         graphs = {name: x for name, x in model.encoder.graphs.items() if name != "head"}
         return Start(model.card.source, replace(model.encoder, graphs=graphs))
@@ -174,25 +177,14 @@ def encoded(encoder: Encoder, classes: Classes, earlier: Seen | None) -> Seen:
     """Class by class. Only new images are read."""
     labelled = [(label, picture) for label, each in enumerate(classes) for picture in each.train]
     new = [picture for _, picture in labelled if picture.path != EARLIER]
-    parts = [*([earlier] if earlier else []), *([read(encoder, new, len(labelled))] if new else [])]
+    parts = [
+        *([earlier] if earlier else []),
+        *([read(encoder, new, "Reading", len(labelled))] if new else []),
+    ]
     both = parts[0] if len(parts) == 1 else Seen(*map(np.concatenate, zip(*parts, strict=True)))
     rows = {digest: row for row, digest in enumerate(both.digest_texts())}
     ordered = both.take(np.array([rows[picture.digest] for _, picture in labelled]))
     return ordered._replace(labels=np.array([label for label, _ in labelled]))
-
-
-def read(encoder: Encoder, pictures: list[Picture], total: int) -> Seen:
-    rows, thumbnails = np.empty(0), []
-    for n, (_, ((row, *_), thumbnail)) in enumerate(encoder.all(pictures, "Reading")):
-        if n == 0:
-            if total > (most := MOST_VALUES // row.size):
-                raise Refusal(f"This model takes up to {most:,} support images, not {total:,}.")
-            rows = np.empty((len(pictures), *row.shape[1:]), row.dtype)
-        rows[n] = row[0]
-        thumbnails.append(thumbnail)
-    if flat := blank(np.frombuffer(b"".join(thumbnails), THUMBNAIL)).tolist():
-        logging.getLogger(__name__).warning(f"Blank images: {some(pictures[n] for n in flat)}.")
-    return seen(pictures, thumbnails, rows)
 
 
 def head_graph(head: Head, calibration: Calibration, example: Tensor) -> Graph:

@@ -1,6 +1,7 @@
 """What a classifier keeps of the images that it was fitted to. Pixels are no part of it."""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Sequence
 from itertools import batched
 from typing import NamedTuple
@@ -8,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from metatrail.datasets.files.similarity import THUMBNAIL, blank, edges_of
+from metatrail.datasets.specs import some
 from metatrail.datasets.types import Picture
-from metatrail.orchestrator.models.fitted.encoder import Array
+from metatrail.orchestrator.errors import Refusal
+from metatrail.orchestrator.models.fitted.encoder import Array, Encoder
 
+MOST_VALUES = 2**28  # in all rows of a support: 350,000 images of 768 features
 BITS = 256
 COPY_BITS = 12  # in which a resized or recompressed copy's sketch may differ: a cosine of 0.99
 
@@ -31,10 +35,24 @@ class Seen(NamedTuple):
         return [row.tobytes().decode() for row in self.digests]
 
 
-def seen(pictures: Sequence[Picture], thumbnails: Sequence[bytes], features: Array) -> Seen:
-    """With labels of 0."""
+def read(encoder: Encoder, pictures: Sequence[Picture], verb: str, total: int = 0) -> Seen:
+    """With labels of 0. `total` counts these and any that they will join."""
+    features, thumbnails = np.empty(0), []
+    for n, (_, ((row, *_), thumbnail)) in enumerate(encoder.all(pictures, verb)):
+        if n == 0:
+            if total > (most := MOST_VALUES // row.size):
+                raise Refusal(f"This model takes up to {most:,} support images, not {total:,}.")
+            features = np.empty((len(pictures), *row.shape[1:]), row.dtype)
+        features[n] = row[0]
+        thumbnails.append(thumbnail)
+    if flat := blank(np.frombuffer(b"".join(thumbnails), THUMBNAIL)).tolist():
+        logging.getLogger(__name__).warning(f"Blank images: {some(pictures[n] for n in flat)}.")
     digests = np.array([each.digest for each in pictures], "S32")[:, None].view(np.uint8)
-    groups = hashes(each.group or each.digest for each in pictures).view(np.int64)[:, 0].copy()
+    groups = (
+        hashes(each.group or each.digest or str(each) for each in pictures)
+        .view(np.int64)[:, 0]
+        .copy()
+    )
     sketches = sketches_of(pictures, thumbnails)
     return Seen(np.zeros(len(pictures), np.int64), digests, groups, sketches, features)
 
