@@ -33,7 +33,7 @@ def fit(
     ],
     out: Annotated[Path, typer.Option(metavar="CLASSIFIER", help="The folder to write.")],
     settings: Settings = None,
-    support: Annotated[Path | None, typer.Option(metavar="IMAGES", help=LABELLED)] = None,
+    support: Annotated[str | None, typer.Option(metavar="IMAGES", help=LABELLED)] = None,
     drop: Annotated[
         list[str] | None,
         typer.Option(metavar="LABEL", help="A class to take out of the classifier."),
@@ -75,7 +75,7 @@ def predict(
         ),
     ],
     top: Annotated[int, typer.Option(min=1, help="Rows for each image: its likeliest labels.")] = 1,
-    support: Annotated[Path | None, typer.Option(metavar="IMAGES", help=LABELLED)] = None,
+    support: Annotated[str | None, typer.Option(metavar="IMAGES", help=LABELLED)] = None,
     trust_code: Trust = False,
 ) -> None:
     """Label images. Prints CSV: path,label,probability,known,familiarity."""
@@ -106,7 +106,7 @@ def predict(
 @app.command()
 def evaluate(
     classifier: Classifier,
-    images: Annotated[Path, typer.Argument(metavar="IMAGES", help=LABELLED)],
+    images: Annotated[str, typer.Argument(metavar="IMAGES", help=LABELLED)],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For evaluation.json and .html.")],
     settings: Settings = None,
 ) -> None:

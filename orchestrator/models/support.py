@@ -11,7 +11,7 @@ import torch
 
 from metatrail.algorithms.core import Task
 from metatrail.datasets.cache import default_cache
-from metatrail.datasets.files import levels
+from metatrail.datasets.files import buckets, levels
 from metatrail.datasets.files.archives import list_files
 from metatrail.datasets.files.duplicates import with_contents, with_one_label
 from metatrail.datasets.files.images import holds_image
@@ -101,7 +101,8 @@ def with_levels(
 
 def _classes(support: Support, reading: Reading) -> tuple[Classes, list[LeftOut]]:
     if isinstance(support, str | os.PathLike):
-        return labelled(Path(support), reading, default_cache())
+        root = buckets.on_disk(buckets.place_of(os.fspath(support)), default_cache())
+        return labelled(root, reading, default_cache())
     from metatrail.datasets.sources.own import in_memory  # Arrow is slow to import
 
     if isinstance(support, Mapping) and not in_memory.is_data_set(support):
