@@ -23,10 +23,10 @@ class Handover:
         found = comparisons(store) if self.old else []
         self.results = [outcome for each in found for outcome in each.outcomes if outcome.finals]
         self.shown = {  # the trial behind each of its models
-            each.experiment.model_name(outcome.learner): outcome.finals[0]
+            self.old.model_name(each.experiment, outcome.learner): outcome.finals[0]
             for each in found
             for outcome in each.outcomes
-            if outcome.finals
+            if self.old and outcome.finals
         }
         # Named by its results, so that going back and forth between two sweeps makes two copies.
         runs = [(trial.id, trial.created_ms) for each in self.results for trial in each.finals]

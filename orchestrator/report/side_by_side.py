@@ -261,8 +261,9 @@ def _settings(comparison: Comparison) -> GridCell:
         return {}
     spec = comparison.finished[0].finals[0].spec
     data, training = spec.data.spec.model_dump(), spec.training.model_dump()
-    if data["test_shots"] == [data["shots"]]:  # as by default
-        del data["test_shots"]
+    for key, default in {"test_shots": [data["shots"]], "queries": data["shots"]}.items():
+        if data[key] == default:  # it only follows `shots`
+            data[key] = "default"
     images = comparison.experiment.data or spec.data.fingerprint[:8]
     found = {"experiment": spec.experiment, "images": images, "seeds": comparison.seeds}
     sections = {"data": data, "network": spec.network.shown(), "training": training}

@@ -262,10 +262,6 @@ class Experiment(Record):
     def title(self) -> str:
         return title_of(self.name, self.grid)
 
-    def model_name(self, learner: str) -> str:
-        """Of the folder in OUT/models."""
-        return f"{learner}-{as_file_name(cell_text(self.grid))}" if self.grid else learner
-
 
 class Sweep(Record):
     """The last command run in a folder. Stored trials that it does not name are left out of it."""
@@ -285,10 +281,19 @@ class Sweep(Record):
     def is_grid(self) -> bool:
         return any(experiment.grid for experiment in self.experiments)
 
+    def model_name(self, experiment: Experiment, learner: str) -> str:
+        """Of the folder in OUT/models. The experiment is named only where that is needed."""
+        others = (e for e in self.experiments if e.grid == experiment.grid)
+        shared = any(
+            e.name != experiment.name and s.learner == learner for e in others for s in e.studies
+        )
+        place = experiment.title if shared else cell_text(experiment.grid)
+        return f"{learner}-{as_file_name(place)}" if place else learner
+
     @property
     def models(self) -> dict[str, Study]:
         """By the name of its folder in OUT/models, the study that each model comes from."""
-        return {e.model_name(s.learner): s for e in self.experiments for s in e.studies}
+        return {self.model_name(e, s.learner): s for e in self.experiments for s in e.studies}
 
     @property
     def trial_ids(self) -> list[str]:

@@ -210,11 +210,14 @@ def bare_parent(experiment: Experiment, study: Study) -> Run:
 
 def learner_runs(store: Store, found: list[Comparison], live: bool) -> Iterator[Run]:
     """By experiment, and the best first."""
-    report = [] if live else [_report(store)]
+    sweep, report = store.sweep(), [] if live else [_report(store)]
     colours = {id(x): colour(n) for n, x in enumerate(o for each in found for o in each.outcomes)}
     ranked = ((each, outcome, rank) for each in found for outcome, rank in _ranks(each))
     for place, (comparison, outcome, rank) in enumerate(ranked):
         run = _learner_run(store, comparison, outcome, live)
+        if outcome.finals and not live:
+            name = sweep.model_name(comparison.experiment, outcome.learner)
+            run = replace(run, model=_model(store, name, outcome.finals[0]))
         tags = run.tags | {
             "rank": rank,
             ORDER: f"{place:05}",
@@ -274,7 +277,6 @@ def _learner_run(store: Store, comparison: Comparison, outcome: Outcome, live: b
         curve=_mean_curve(outcome.finals, curve_key(experiment)),
         totals=_totals(outcome),
         files=graph_files(outcome.finals[0]),
-        model=None if live else _model(store, experiment, outcome.finals[0]),
     )
 
 
@@ -313,9 +315,8 @@ def _mean_curve(finals: list[Trial], key: str) -> list[Point]:
     return points
 
 
-def _model(store: Store, experiment: Experiment, trial: Trial) -> Model | None:
+def _model(store: Store, name: str, trial: Trial) -> Model | None:
     """With its own seed's results, which are not the learner's mean."""
-    name = experiment.model_name(trial.spec.learner.name)
     if not model_folder.is_export_of(folder := store.folder / "models" / name, trial):
         return None
     files = copies("model", folder, model_folder.FILES)
