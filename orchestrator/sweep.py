@@ -80,9 +80,8 @@ def run_sweep(config: Config, console: Console) -> bool:
             ray.close()
             write_report(store)
     print_results(store, console)
-    for name in filter(
-        None, map(model_to_use, comparisons(store) if config.running.images else [])
-    ):
+    own = comparisons(store) if config.running.images else []
+    for name in filter(None, (model_to_use(plan.sweep, each) for each in own)):
         model = shlex.quote(str(store.folder / "models" / name))
         say(f"Model to use: metatrail fit {model} --support IMAGES --out CLASSIFIER")
     say(tracker.problem)

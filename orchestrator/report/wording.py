@@ -7,6 +7,7 @@ from metatrail.orchestrator.config.learners import defaults
 from metatrail.orchestrator.report.analysis import Comparison, Estimate, Lead, Outcome
 from metatrail.orchestrator.report.table_formats import shown
 from metatrail.orchestrator.report.tables import decimals
+from metatrail.orchestrator.storage.schema import Sweep
 
 VARIANTS = {
     "head=random": "a test task's head starts at random",
@@ -42,12 +43,13 @@ def verdict(comparison: Comparison) -> str:
     return " ".join(filter(None, said))
 
 
-def model_to_use(comparison: Comparison) -> str | None:
+def model_to_use(sweep: Sweep, comparison: Comparison) -> str | None:
     """The leader's, unless its lead over frozen features is within noise."""
     if not (lead := comparison.lead()):
         return None
     close = [outcome.learner for outcome, gap in lead.gaps if not gap.excludes_zero]
-    return comparison.experiment.model_name("frozen" if "frozen" in close else lead.leader.learner)
+    learner = "frozen" if "frozen" in close else lead.leader.learner
+    return sweep.model_name(comparison.experiment, learner)
 
 
 def _score(comparison: Comparison, outcome: Outcome) -> str:

@@ -40,7 +40,10 @@ DEMO = [
     "workers=2",
 ]
 TINY = ["run", "experiment=regression", "budget=smoke", "search.trials=1"]
-OUR_LINES = r"Settings of |Decod|Sweep |Trials run |Waiting for |\d+ running; |\w+ (osml|hml) (search|seed) "
+OUR_LINES = (
+    r"Settings of |Decod|Sweep |Trials run |Waiting for |\d+ running; |"
+    r"\w+ (osml|hml) (search|seed) "
+)
 NO_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 
 

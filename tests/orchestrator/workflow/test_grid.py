@@ -4,6 +4,7 @@ import csv
 import shlex
 
 import pytest
+from stored_sweep import stored_sweep
 from without_ray import REGRESSION, run_here
 
 from metatrail.orchestrator import api
@@ -82,3 +83,8 @@ def test_the_advice_for_several_values_gives_a_grid(mistake):
 def test_what_cannot_be_an_axis_is_refused(axis, says):
     with pytest.raises(Refusal, match=says):
         cells("experiment=omniglot", axis)
+
+
+def test_a_learner_of_two_experiments_has_a_model_for_each(tmp_path):
+    sweep = stored_sweep(tmp_path, {"stream": ["nt", "frozen"], "shots": ["frozen"]}, 0).sweep()
+    assert list(sweep.models) == ["nt", "frozen-stream", "frozen-shots"]
