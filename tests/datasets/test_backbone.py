@@ -1,15 +1,17 @@
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sample_data import load_without_ray, noise, survey_folder, write, write_classes
+from sample_data import by_ray, load_without_ray, noise, survey_folder, write, write_classes
 from tiny_backbones import save_model
 
 from metatrail.datasets.catalog import load
 from metatrail.datasets.sharding import backbone
+from metatrail.datasets.sharding.batches import in_this_process
 from metatrail.datasets.sharding.decoding import read_inputs
 from metatrail.datasets.specs import DataError
 
@@ -114,5 +116,14 @@ def test_ray_computes_the_same_features(embedded_ray, tmp_path, root, cache):
     save_model(tmp_path / "tiny")
     write_classes(root, COUNTS)
     surveyed = survey_folder(root, "online", cache, backbone=str(tmp_path / "tiny"))
-    expected = load_without_ray(surveyed, tmp_path / "other").inputs
-    np.testing.assert_allclose(load(surveyed, cache).inputs, expected, atol=1e-5)
+    surveyed.shards.fill(cache, by_ray())
+    assert np.array_equal(*(load(surveyed, each).inputs for each in (cache, tmp_path / "other")))
+
+
+def test_shards_are_computed_on_the_device_that_is_asked_for(tmp_path, root, cache):
+    save_model(tmp_path / "tiny")
+    surveyed = survey_folder(
+        write_classes(root, COUNTS), "online", cache, backbone=str(tmp_path / "tiny")
+    )
+    with pytest.raises(NotImplementedError, match="meta tensor"):  # which has nothing to read back
+        surveyed.shards.fill(cache, partial(in_this_process, device="meta"))

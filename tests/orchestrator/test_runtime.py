@@ -44,6 +44,33 @@ with local.connect(cpus=3, gpus=1), placement.machines(Running(gpus_per_trial=0.
     by_default = placement.machines(Running()).__enter__().share
 print(*{entry.trial.device for entry in plan.queue.entries.values()}, max(counts) <= 2, by_default)
 """
+DECODING_ON_A_GPU = """
+import sys, ray
+from pathlib import Path
+from types import SimpleNamespace
+from rich.console import Console
+from sample_data import survey_folder, write_classes
+from metatrail.datasets.sharding import pipeline
+from metatrail.orchestrator.config.schema import Running
+from metatrail.orchestrator.execution import local, placement, sharding
+
+class Pretending(pipeline.Decode):
+    def __call__(self, block):
+        context = ray.get_runtime_context()
+        seen = f"{self.device} {context.get_assigned_resources()['GPU']} {context.get_actor_id()}"
+        with open(folder / "seen", "a") as file:
+            print(seen, file=file)
+        return super().__call__(block)  # plain pixels use no device
+
+pipeline.Decode, folder = Pretending, Path(sys.argv[1])
+found = survey_folder(write_classes(folder / "images", {"a": 24, "b": 24}), "online", folder)
+found.spec.__dict__["backbone"] = "any"
+config = SimpleNamespace(cache=folder, running=Running(workers=1))
+with local.connect(cpus=2, gpus=1), placement.machines(config.running) as on:
+    sharding.shard(found, config, on, Console(quiet=True))
+seen = (folder / "seen").read_text().splitlines()
+print(len(seen), len(set(seen)), *seen[0].split()[:2], found.shards.missing(folder))
+"""
 BUSY_THREAD = """
 import threading, time, ray
 from metatrail.orchestrator.execution import local
@@ -133,6 +160,11 @@ def printed(script, *arguments):
 @pytest.mark.ray
 def test_trials_share_a_declared_gpu(tmp_path):
     assert printed(DECLARED_GPU, tmp_path) == "True 0.5 0 True 0.25\n"
+
+
+@pytest.mark.ray
+def test_a_backbone_gets_a_share_of_a_declared_gpu_within_workers(tmp_path):
+    assert printed(DECODING_ON_A_GPU, tmp_path) == "3 1 cuda 0.25 []\n"
 
 
 @pytest.mark.ray

@@ -114,7 +114,7 @@ def test_named_data_sets_keep_their_images(cache):
     assert catalog.screened(surveyed, cache) is surveyed
 
 
-def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
+def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch, tmp_path):
     random, compared = np.random.default_rng(0), []
     thumbnails = np.zeros(20_000, THUMBNAIL)
     thumbnails["grey"][:10_000] = random.integers(20, 236, (10_000, 32, 32))
@@ -126,7 +126,8 @@ def test_the_work_grows_with_the_images_and_not_with_their_pairs(monkeypatch):
         return alike(edges, *rest)
 
     monkeypatch.setattr(similarity, "_alike", counted)
-    groups = copy_groups(thumbnails, np.zeros(20_000, int))
+    monkeypatch.setattr(similarity, "MOST_IN_MEMORY", 0)  # as with still more
+    groups = copy_groups(thumbnails, np.zeros(20_000, int), tmp_path)
     assert np.array_equal(groups[:10_000], groups[10_000:])
     assert len(set(groups)) == 10_000
     assert 0 < sum(compared) < 20_000**2 / 10
