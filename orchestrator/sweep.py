@@ -120,7 +120,6 @@ def train(
             found = with_fitting_share(found, config, surveys)
         display.say(found.description)
         data = {name: catalog.load(survey, config.cache) for name, survey in surveys.items()}
-        found.warm_up(plan.queue.count_waiting())
         if found.workers == 0:
             from metatrail.orchestrator.execution.in_process import run_plan
         else:

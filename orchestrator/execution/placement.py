@@ -1,10 +1,8 @@
 """Where trials run: on this machine or a cluster, on CPUs or shares of GPUs, how many at once."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 
 from metatrail.orchestrator.config.schema import Running
 from metatrail.orchestrator.errors import Refusal
@@ -42,23 +40,6 @@ class Machines:
     def at_most(self, workers: int | None) -> "Machines":
         limits = (each for each in (self.workers, workers) if each is not None)
         return replace(self, workers=min(limits, default=None))
-
-    def warm_up(self, trials: int) -> None:
-        """Idle workers load their libraries while the driver loads Tune."""
-        if self.embedded and self.workers and not self.share:
-            import ray
-
-            task = ray.remote(load_libraries)
-            for _ in range(min(self.workers, trials)):
-                task.remote()
-
-
-def load_libraries() -> None:
-    gc.disable()  # imports make many objects and no garbage
-    for module in ("trial.worker", "execution.actor"):
-        import_module(f"metatrail.orchestrator.{module}")
-    gc.freeze()
-    gc.enable()
 
 
 @contextmanager

@@ -104,9 +104,6 @@ class TrialQueue:
             heapq.heappop(self._heap)
         return False
 
-    def count_waiting(self) -> int:
-        return sum(entry.has_work for entry in self.entries.values()) - len(self.running)
-
     def reserve(self) -> QueuedTrial | None:
         """The next trial to find a worker for. That can take minutes, so nothing is stored yet."""
         if not self.has_waiting:
