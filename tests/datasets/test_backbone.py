@@ -10,9 +10,9 @@ from sample_data import by_ray, load_without_ray, noise, survey_folder, write, w
 from tiny_backbones import save_model
 
 from metatrail.datasets.catalog import load
-from metatrail.datasets.sharding import backbone
+from metatrail.datasets.sharding import backbone, transfer
 from metatrail.datasets.sharding.batches import in_this_process
-from metatrail.datasets.sharding.decoding import read_inputs
+from metatrail.datasets.sharding.decoding import decode, read_inputs
 from metatrail.datasets.specs import DataError
 
 transformers = pytest.importorskip("transformers")
@@ -118,6 +118,18 @@ def test_ray_computes_the_same_features(embedded_ray, tmp_path, root, cache):
     surveyed = survey_folder(root, "online", cache, backbone=str(tmp_path / "tiny"))
     surveyed.shards.fill(cache, by_ray())
     assert np.array_equal(*(load(surveyed, each).inputs for each in (cache, tmp_path / "other")))
+
+
+@pytest.mark.ray
+def test_another_node_gets_the_drivers_weights(embedded_ray, tmp_path, root, cache, monkeypatch):
+    save_model(tiny := tmp_path / "tiny")
+    shards = survey_folder(write_classes(root, COUNTS), "online", cache, backbone=str(tiny)).shards
+    expected, driver = decode(shards.jobs, shards.preprocessing).rows, transfer.this_node()
+    monkeypatch.setattr(transfer, "this_node", lambda: "another")
+    there = transfer.backbone_here(shards.preprocessing, driver)
+    shutil.rmtree(tiny)
+    assert there != shards.preprocessing
+    assert np.array_equal(decode(shards.jobs, there).rows, expected)
 
 
 def test_shards_are_computed_on_the_device_that_is_asked_for(tmp_path, root, cache):
