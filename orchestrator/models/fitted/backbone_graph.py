@@ -1,5 +1,6 @@
 """A pretrained backbone as an ONNX graph, made once and kept in the cache."""
 
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ def backbone_graph(model: dict[str, Any], cache: Path) -> Graph:
         if not path.is_file():
             with replacing(path) as draft:
                 draft.write_bytes(converted(model))
+            gc.collect()  # a graph is full of cycles, and holds a copy of the weights
     return Graph(path.read_bytes())
 
 

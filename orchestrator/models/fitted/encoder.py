@@ -60,6 +60,10 @@ class Encoder:
         """Load what a lone image needs."""
         self.sessions(cores())
 
+    def unload(self) -> None:
+        for graph in self.graphs.values():
+            graph.sessions.clear()
+
     def sessions(self, threads: int) -> list[Any]:
         names = (name for name in self.graphs if name != "backbone" or not self.on_gpu)
         return [self.graphs[name].session(threads) for name in names]

@@ -98,6 +98,7 @@ def fit(
     ):
         raise Refusal("These images need another range of levels. Fit to all images anew.")
     known = encoded(encoder, classes, earlier.seen if earlier else None)
+    encoder.unload()  # which makes room for the fit
 
     labels, stored = [each.name for each in classes], torch.from_numpy(known.features)
     fit_head = by_adapting(start.adapting, labels) if start.adapting else closed_form

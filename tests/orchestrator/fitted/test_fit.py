@@ -11,6 +11,7 @@ import torch
 from exported_models import export, write_classes
 from PIL import Image
 from tiny_backbones import save_model
+from toy_problems import SMALL
 
 from metatrail.datasets.sharding import backbone
 from metatrail.datasets.specs import DataError
@@ -21,6 +22,14 @@ from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.models.fitted import encoder
 from metatrail.orchestrator.models.fitted.backbone_graph import backbone_graph
 from metatrail.orchestrator.models.fitted.token_merging import OnMergedTokens, with_merged_tokens
+
+MODULE = """
+from torch import nn
+
+def build(channels, size):
+    first = nn.Conv2d(channels, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*first, nn.Conv2d(8, 8, 3, padding=1), nn.GELU())
+"""
 
 
 def by_label(folder, labels=slice(None), files=slice(None)):
@@ -119,16 +128,24 @@ def test_a_model_that_takes_steps_keeps_its_labels_and_needs_the_old_photos(name
         api.fit(fitted, support)
 
 
-@pytest.mark.parametrize("body", ["conv", "resnet12"])
-def test_a_model_that_takes_no_steps_is_extended_without_the_old_photos(body, tmp_path):
+@pytest.mark.parametrize("body", ["conv", "resnet12", "module"])
+def test_a_model_that_takes_no_steps_is_extended_without_the_old_photos(
+    body, tmp_path, monkeypatch
+):
+    if body == "module":
+        (body := tmp_path / "body.py").write_text(MODULE)
+        sizes = "network.width", "network.depth"
+        monkeypatch.setitem(
+            SMALL, "few_shot", [x for x in SMALL["few_shot"] if not x.startswith(sizes)]
+        )
     folder, _ = export(tmp_path, "protonet", f"network.body={body}")
     support, queries = write_classes(tmp_path / "support", dict.fromkeys("abc", 3))
-    part = api.fit(folder, by_label(support, slice(2)))
+    part = api.fit(folder, by_label(support, slice(2)), trust_code=True)
     extended = api.fit(part, by_label(support, slice(2, 3)))
     assert [each.label for each in extended.predict(queries)] == ["a", "b", "c"]
     files = sorted(support.glob("*/*"), key=lambda x: (x.parent, sha(x)))
     pixels = torch.from_numpy(np.stack([np.asarray(Image.open(x)) for x in files]))
-    expected = api.load(folder).embedder()(pixels[None] / 255)[0]
+    expected = api.load(folder, trust_code=True).embedder()(pixels[None] / 255)[0]
     np.testing.assert_allclose(extended.seen.features, expected, atol=1e-4)
 
 
