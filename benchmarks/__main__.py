@@ -36,6 +36,7 @@ WORKLOADS = KERNELS | {
     "bookkeeping": "benchmarks.orchestration:bookkeeping",
 }
 LONG = {  # these run only when named
+    "idle_cores": "benchmarks.plus:idle_cores",
     "osml_stream": "benchmarks.online:osml_stream",
     "overhead": "benchmarks.orchestration:overhead",
     "scale": "benchmarks.orchestration:scale",

@@ -6,6 +6,7 @@ pay alike for sampling, augmentation and the optimiser.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from torch.nn import functional
 from benchmarks import plain
 from benchmarks.episodic import BETA, KEY, WAYS, episodes
 from benchmarks.online import stream
-from benchmarks.timing import Contest, Row, Run, compare
+from benchmarks.timing import WARM_UP_CALLS, Contest, Row, Run, compare, interleaved
 from metatrail.algorithms.augmentation import Augmentation
 from metatrail.algorithms.core import Key, Weights
+from metatrail.algorithms.engine.replay.threads import threads
 from metatrail.algorithms.episodic.hml_plus import HMLPlus
 from metatrail.algorithms.gradients import Objective, Step
 from metatrail.algorithms.networks import Network
@@ -67,6 +69,21 @@ def hml_plus_step(device: str) -> list[Row]:
 def osml_plus_task(device: str) -> list[Row]:
     network = modern(32, 32, 1, device)
     return compare("osml_plus_task", lambda small: osml_plus(network, small), 3)
+
+
+def idle_cores(device: str) -> list[Row]:
+    """The step of `hml_plus_step`, once it is recorded, on two cores and on one."""
+    step = hml_plus(modern(48, 64, 1, device), small=False).ours
+    for _ in range(WARM_UP_CALLS):
+        step()
+
+    def on(cores: int) -> None:
+        threads.count = cores
+        step()
+        threads.count = 1
+
+    timings = interleaved({"two": partial(on, 2), "one core": partial(on, 1)}, 21)
+    return [Row("idle_cores", timings.pop("two"), timings)]
 
 
 def on_both(network: Network, run_on: Callable[[Network], Run]) -> Contest:
