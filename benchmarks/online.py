@@ -83,6 +83,7 @@ def learner(network: Network, search: int, meta: int, finetune: int, batch: int)
         novel="random",
         margin=0.0,
         search_moves_graph=False,
+        buffer=100_000,
     )
 
 

@@ -46,7 +46,7 @@ class OSML:
     novel: Literal["random", "copy"]  # a copy is of the last task's block, with noise
     margin: Amount  # by which a novel block's o must lead
     search_moves_graph: bool  # eq. 5 to the letter: the search changes every block
-    buffer: Count = 100_000  # the latest tasks that are replayed; the paper keeps all
+    buffer: Count  # the latest tasks that are replayed; the paper keeps all
 
     def init(self, key: Key) -> Memory:
         network = self.setup.network

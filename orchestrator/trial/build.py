@@ -12,6 +12,7 @@ from metatrail.algorithms.bodies.module import Builder
 from metatrail.algorithms.core import Weights
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.online.setup import Setup
+from metatrail.orchestrator.storage.migrations import current_options
 from metatrail.orchestrator.storage.schema import NetworkSpec, OnlineTraining, TrialSpec
 
 PROVIDED = ("network", "outputs", "classes", "setup")
@@ -80,4 +81,4 @@ def build_learner(spec: TrialSpec, network: Network, source: str | None = None) 
     build: Any = learner_class(spec.learner.target, source)
     wanted = {field.name for field in fields(build)} if is_dataclass(build) else set()
     given = {name: value for name, value in provided.items() if name in wanted}
-    return build(**given, **spec.learner.options)
+    return build(**given, **current_options(spec.learner.options, wanted))

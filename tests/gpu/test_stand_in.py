@@ -44,7 +44,7 @@ def test_every_learner_keeps_to_the_card_on_every_body(name, body, monkeypatch):
         data = replace(data, inputs=data.inputs[:, 0, :, 0].astype(np.float32))
         monkeypatch.setattr(pools, "MOST_ON_CARD", 0)
     online = ["data.tasks=2", "training.finetune_steps=2", "training.reviews=1"]
-    short = online if name in ONLINE else ["data.test_ways=[3]", "training.steps=2"]
+    short = online if name in ONLINE else ["data.test_ways=[3]", "training.steps=3"]
     spec = toy_spec(name, *short, data=data, phase="final" if body == "conv" else "search")
     spec = spec.model_copy(update={"network": spec.network.model_copy(update=BODIES[body])})
     with strict_card() as card:

@@ -88,9 +88,8 @@ def toy_config(learners, *overrides):
         f"learner.all.{k}={v}" for k, v in SHORT_LOOPS.items() if any(k in c for c in contents)
     ]
     names = f"learners=[{','.join(learners)}]"
-    return loading.load(
-        [*SMALL["online" if learners[0] in ONLINE else "few_shot"], names, *loops, *overrides]
-    )
+    kind = "online" if contents[0]["kind"] == "online" else "few_shot"
+    return loading.load([*SMALL[kind], names, *loops, *overrides])
 
 
 def toy_survey(experiment, data):

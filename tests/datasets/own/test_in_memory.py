@@ -6,7 +6,6 @@ import torch
 from own_images import LABELS, PHOTOS, expected, of, put, read_back
 from sample_data import load_without_ray, noise, survey_folder, write_classes
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
-from without_ray import run_here
 
 import datasets  # Hugging Face's
 from metatrail.datasets.sources.own.in_memory import saved
@@ -112,15 +111,13 @@ def test_a_data_set_that_would_be_misread_is_refused(data, says, cache):
     assert not list(cache.rglob("*.parquet"))
 
 
-def test_a_sweep_on_a_data_set_resumes_and_its_model_adapts_to_one(tmp_path, root, monkeypatch):
+def test_a_sweep_on_a_data_set_resumes_and_its_model_adapts_to_one(tmp_path, root, capsys):
     put(root, CLASSES)
-    command = ["experiment=folder_few_shot", "budget=smoke", "learners=[protonet]"]
-    started = run_here(monkeypatch, *command, f"images={root}", f"out={tmp_path / 'files'}")
-    started.clear()  # the list grows with each later trial too
+    command = ["experiment=folder_few_shot", "budget=smoke", "learners=[protonet]", "workers=0"]
     first = api.run(*command, images=Trees(), out=tmp_path / "out")
-    trials = len(started)
+    assert "done at" in capsys.readouterr().out
     assert first.equals(api.run(*command, images=Trees(), out=tmp_path / "out"))
-    assert len(started) == trials > 0
+    assert "done at" not in capsys.readouterr().out
     model = api.load(tmp_path / "out/models/protonet")
     assert model.card.data == "Trees"
     queries = list(write_classes(tmp_path / "new", {"x": 3}).rglob("*.png"))
