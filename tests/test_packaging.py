@@ -31,7 +31,11 @@ def test_every_source_file_reaches_the_wheel():
             r"ray\.tune|ray import tune",
             "orchestrator/execution/tune.py orchestrator/execution/actor.py",
         ),
-        ("mlflow", "orchestrator/tracking/mlflow_sync.py"),
+        (
+            "mlflow",  # the first alone imports the second, and MLflow alone the third
+            "orchestrator/tracking/mlflow_sync.py orchestrator/tracking/logged_models.py "
+            "orchestrator/models/fitted/serving.py",
+        ),
     ],
 )
 def test_each_heavy_library_is_imported_in_one_place(library, home):

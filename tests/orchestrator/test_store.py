@@ -96,10 +96,11 @@ def test_the_code_hash_follows_all_that_a_trial_imports():
     assert {
         "datasets.sampling.pools",
         "orchestrator.storage.schema",
+        "datasets.sharding.batches",
         "datasets.sharding.transforms",
     } <= ours
     original = hash_with("", str)
-    for module in (*ours, "datasets.sharding.pipeline"):
+    for module in ours:
         assert hash_with(module, real_change) != original, module
     reworded = hash_with(
         "datasets.sampling.pools", lambda text: f'"""Reworded."""\n{text}\n# A remark.'
