@@ -35,10 +35,10 @@ def sweep(device: str) -> list[Row]:
 
 def write_images(root: Path) -> None:
     random = np.random.default_rng(0)
-    for split, count in CLASSES.items():
+    for kind, (split, count) in enumerate(CLASSES.items()):
         for label in range(count):
             pattern = random.random((SIDE // 4, SIDE // 4, 3)).repeat(4, 0).repeat(4, 1)
-            (folder := root / split / f"{split}{label}").mkdir(parents=True)
+            (folder := root / split / f"pattern{kind}-{label}").mkdir(parents=True)
             for n in range(IMAGES):
                 noisy = (pattern + random.normal(0, 0.3, pattern.shape)).clip(0, 1)
                 Image.fromarray((noisy * 255).astype(np.uint8)).save(folder / f"{n}.png")

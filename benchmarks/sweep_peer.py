@@ -69,7 +69,8 @@ def train(
     torch.manual_seed(final)
     random, rate = np.random.default_rng(int(final)), rates["alpha"] * WAYS
     weights = new_weights(settings["width"], settings["depth"], splits["train"].shape[2])
-    adam, method = torch.optim.Adam(weights.values(), rates["beta"]), maml(rate, 1, True)
+    adam = torch.optim.Adam(weights.values(), rates["beta"])
+    method = maml(rate, 1, True, plain.conv)
 
     def score(split: str) -> float:
         count, fixed = settings[f"{split}_episodes"], np.random.default_rng(0)

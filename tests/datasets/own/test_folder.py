@@ -34,6 +34,15 @@ def test_an_archive_or_its_folder_equals_the_unpacked_images(format, root, tmp_p
         assert "Ignored, as not images (1): top/README.txt." in surveyed.account
 
 
+def test_classes_named_like_splits_are_read_once_that_is_settled(root, cache):
+    splits = ("train", "validation", "test")
+    write_classes(root, {f"{split}/{split}{n}": 4 for split in splits for n in range(3)})
+    with pytest.raises(DataError, match=r"data\.layout=SPLIT/CLASS"):
+        survey_folder(root, "few_shot", cache)
+    surveyed = survey_folder(root, "few_shot", cache, layout="SPLIT/CLASS")
+    assert names(surveyed, "test") == ["test0", "test1", "test2"]
+
+
 def test_domains_with_the_same_classes_share_their_labels(root, cache):
     write_classes(root, {f"{d}/{c}": 4 for d in ("photo", "sketch") for c in ("cat", "dog")})
     surveyed = survey_folder(root, "online", cache)

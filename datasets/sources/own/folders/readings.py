@@ -164,7 +164,9 @@ def _outline(folders: Folders) -> Layout:
         names = {folder[level] for folder in reaching}
         if CLASS not in outline:
             in_classes = len(reaching)
-        if len(names) > 1 and parts_of(names).keys() == names:
+        is_last = all(len(folder) == level + 1 for folder in reaching)
+        may_be_classes = is_last and SPLIT in outline and CLASS not in outline  # train/train1
+        if len(names) > 1 and parts_of(names).keys() == names and not may_be_classes:
             outline.append(ANY if SPLIT in outline else SPLIT)
         elif len(names) == 1 and len(reaching) == in_classes:
             outline.append(ANY if min(names) in ("", *ROLES) else min(names))
