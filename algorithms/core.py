@@ -85,9 +85,13 @@ class Episodes(NamedTuple):
     query: Batch
     classes: Tensor | None = None  # [tasks, ways]: the training class behind each label
 
+    def whole(self) -> Batch:
+        """Each task's support and query together."""
+        return Batch(*(torch.cat(both, 1) for both in zip(self.support, self.query, strict=True)))
+
     def pooled(self, classes: int) -> Batch:
         """All examples as one task, labelled by which of the training `classes` they belong to."""
-        inputs, targets = (torch.cat(both, 1) for both in zip(*self[:2], strict=True))
+        inputs, targets = self.whole()
         if self.classes is not None:
             labels = self.classes.gather(1, targets.argmax(-1))
             everyone = torch.arange(classes, device=labels.device)

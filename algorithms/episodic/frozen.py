@@ -35,10 +35,7 @@ class Frozen:
     ) -> tuple[State, Metrics]:
         if not state:
             return state, {}
-        if isinstance(lesson, Episodes):
-            inputs, targets = (torch.cat(both, 1) for both in zip(*lesson[:2], strict=True))
-        else:
-            inputs, targets = as_batch(lesson[-1])
+        inputs, targets = lesson.whole() if isinstance(lesson, Episodes) else as_batch(lesson[-1])
         residuals = means_and_residuals(inputs.flatten(2), targets)[1].flatten(0, 1)
         return {"scatter": state["scatter"].addmm(residuals.mT, residuals)}, {}
 

@@ -11,7 +11,7 @@ from metatrail.algorithms.options import marked
 from metatrail.datasets.catalog import Survey
 from metatrail.datasets.sampling.pools import is_copied
 from metatrail.orchestrator.config.schema import Config
-from metatrail.orchestrator.execution.placement import Machines
+from metatrail.orchestrator.execution.placement import SHARE_OF_A_GPU, Machines
 from metatrail.orchestrator.preflight.capacity import Sample, samples
 from metatrail.orchestrator.preflight.checks import with_stages
 from metatrail.orchestrator.preflight.probe import noise_like
@@ -25,7 +25,7 @@ from metatrail.orchestrator.trial.stand_in_card import StandInCard
 CLUSTER_CARD_GIB = 22.0  # that of cluster/gpu.yaml; a cluster's may not have been started yet
 CONTEXT_BYTES = 0.7 * 2**30  # CUDA's own, in each process
 SLACK = 1.3  # the allocator rounds blocks up, and cannot always reuse them
-MOST_SHARING = 4
+MOST_SHARING = round(1 / SHARE_OF_A_GPU)
 KEY = Key(("memory",))
 
 
