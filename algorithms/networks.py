@@ -185,7 +185,7 @@ class Network:
 
     def loss_on(self, batch: Batch) -> Callable[[Weights], Tensor]:
         """`loss` for many weights on one batch, which is prepared only once."""
-        maps = self.layers.prepare(batch.inputs, own_statistics=True)
+        maps = self.layers.prepare(batch.inputs)
 
         def loss(weights: Weights) -> Tensor:
             features = self._through(weights, maps, {})[0]
@@ -233,15 +233,15 @@ class Network:
         if torch.is_grad_enabled() and (count := room.parts(inputs)) > 1:
             return self._recomputed(weights, inputs, given, count), {}
         if torch.is_grad_enabled():
-            return self._through(weights, prepare(inputs, not given), given)
+            return self._through(weights, prepare(inputs), given)
         if not given and (stride := self.parts(inputs)) > 1:
-            given = self._through(weights, prepare(inputs[:, ::stride], True), {})[1]
+            given = self._through(weights, prepare(inputs[:, ::stride]), {})[1]
         tasks, results = len(inputs), []
         size = piece_size(tasks, inputs, weights=weights)
         for own, images, statistics in pieces((weights, inputs, given), tasks, size):
             count = images.shape[1]  # images are independent only under given statistics
             parts = images.split(piece_size(count, images) if given else count, 1)
-            found = [self._through(own, prepare(x, not given), statistics) for x in parts]
+            found = [self._through(own, prepare(x), statistics) for x in parts]
             results.append((torch.cat([features for features, _ in found], 1), found[0][1]))
         return joined(results)
 
@@ -249,7 +249,7 @@ class Network:
         """Features of `count` parts, whose maps a backward pass makes again, one at a time."""
 
         def of_part(images: Tensor) -> Tensor:
-            return self._through(weights, self.layers.prepare(images, not given), given)[0]
+            return self._through(weights, self.layers.prepare(images), given)[0]
 
         features = inputs.new_zeros(*inputs.shape[:2], self.feature_size)
         for n in range(count):  # with a stride, so that each part has the same mix of classes

@@ -44,7 +44,7 @@ class Body(ABC):
     @abstractmethod
     def new_block(self, key: Key, layer: int) -> Weights: ...
 
-    def prepare(self, inputs: Tensor, own_statistics: bool) -> Any:
+    def prepare(self, inputs: Tensor) -> Any:
         """What the first layer takes. It is made once for all inner steps on a batch."""
         return inputs
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from metatrail.algorithms.bodies.body import Body, Layered
 from metatrail.algorithms.core import Key, Weights
-from metatrail.algorithms.engine.blocks import Patches, Statistics, conv_block, first_maps
+from metatrail.algorithms.engine.blocks import Statistics, conv_block, first_maps
+from metatrail.algorithms.engine.patches import Patches
 from metatrail.algorithms.weights import uniform
 
 
@@ -24,8 +25,8 @@ class Conv(Body):
     def new_block(self, key: Key, layer: int) -> Weights:
         return new_unit(key, self.width, self.width if layer else self.input_shape[-1])
 
-    def prepare(self, inputs: Tensor, own_statistics: bool) -> Tensor | Patches:
-        return first_maps(inputs, own_statistics)
+    def prepare(self, inputs: Tensor) -> Tensor | Patches:
+        return first_maps(inputs)
 
     def layer(
         self, layer: int, weights: Weights, maps: Tensor | Patches, given: Weights

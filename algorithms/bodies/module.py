@@ -123,7 +123,7 @@ class Module(Body):
     @cached_property
     def shapes(self) -> list[torch.Size]:
         """Of each layer's outputs, for one task of two images."""
-        maps = self.prepare(torch.zeros(1, 2, *self.input_shape, device=self.device), True)
+        maps = self.prepare(torch.zeros(1, 2, *self.input_shape, device=self.device))
         shapes = []
         for layer in self.instance.layers:
             weights = {name: x[None].to(self.device) for name, x in layer.weights().items()}
@@ -160,7 +160,7 @@ class Module(Body):
             return self.instance.layers[layer].weights()
         return Instance(self.build, self.input_shape, key).layers[layer].weights()
 
-    def prepare(self, inputs: Tensor, own_statistics: bool) -> Tensor:
+    def prepare(self, inputs: Tensor) -> Tensor:
         planes = inputs.flatten(0, 1).permute(0, 3, 1, 2)
         if self.instance.start:
             with torch.no_grad():

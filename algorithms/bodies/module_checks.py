@@ -25,7 +25,7 @@ def verify(body: Module) -> None:
     own = [Weights() for _ in weights]
 
     def run(inputs: Tensor, given: list[Weights], key: Key) -> tuple[Tensor, list[Weights]]:
-        maps, used = body.prepare(inputs, True), []
+        maps, used = body.prepare(inputs), []
         with seeded(key):
             for layer, known in enumerate(given):
                 maps, statistics = body.layer(layer, weights[layer], maps, known)

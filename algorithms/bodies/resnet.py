@@ -11,8 +11,8 @@ from torch import Tensor
 from metatrail.algorithms.bodies.body import Layered, one_by_one
 from metatrail.algorithms.bodies.conv import Conv, new_unit, unit
 from metatrail.algorithms.core import Key, Weights
-from metatrail.algorithms.engine.blocks import Patches
 from metatrail.algorithms.engine.normalisation import activated
+from metatrail.algorithms.engine.patches import Patches
 from metatrail.algorithms.engine.pooling import max_pool
 from metatrail.algorithms.weights import named, under
 

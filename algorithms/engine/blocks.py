@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from metatrail.algorithms.engine.convolution import Convolution, by_offset, convolution_for
-from metatrail.algorithms.engine.multilinear import product
 from metatrail.algorithms.engine.normalisation import (
     EPSILON,
     Normalised,
     activated,
     normalise_and_pool,
 )
+from metatrail.algorithms.engine.patches import Patches
 from metatrail.algorithms.engine.pooling import max_pool
 
 FEW_CHANNELS = 4  # up to which patches are cheaper than a convolution and its batch norm
@@ -30,52 +30,11 @@ class Statistics(NamedTuple):
     variance: Tensor
 
 
-class Patches(NamedTuple):
-    """Every 3x3 patch of some images, which makes the first block one matrix product.
-
-    The output is linear in the patch, so its batch statistics follow from the patches' own,
-    whatever the weights: batch norm never has to touch the largest map of the network.
-    """
-
-    rows: Tensor  # [tasks * bands, positions, 9 * channels + 1]: less `mean`, and then a one
-    shape: tuple[int, ...]  # (tasks, height, width, n)
-    mean: Tensor | None  # [tasks, 1, 9 * channels]
-    covariance: Tensor | None
-
-
-def first_maps(images: Tensor, own_statistics: bool) -> Tensor | Patches:
+def first_maps(images: Tensor) -> Tensor | Patches:
     """What the first block takes, from `[tasks, n, height, width, channels]`."""
-    tasks, n, height, width, channels = images.shape
-    if channels > FEW_CHANNELS or images.requires_grad or torch.compiler.is_exporting():
+    if images.shape[-1] > FEW_CHANNELS or images.requires_grad or torch.compiler.is_exporting():
         return images.permute(0, 2, 3, 1, 4)
-    bands = bands_of(images)
-    padded = functional.pad(images.permute(0, 4, 2, 3, 1), (0, 0, 1, 1, 1, 1)).contiguous()
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1).permute(0, 2, 3, 1, 5, 6, 4)
-    columns = images.new_empty(tasks * bands, 9 * channels + 1, height * width * n // bands)
-    columns[:, -1].fill_(1)
-    pixels = columns[:, :-1].view(tasks, bands, 3, 3, channels, -1, width, n).movedim(1, 4)
-    pixels, shape = pixels.view(windows.shape), (tasks, height, width, n)
-    if not own_statistics:
-        pixels.copy_(windows)
-        return Patches(columns.mT, shape, None, None)
-    mean = windows.flatten(5).mean((4, 5))
-    torch.sub(windows, mean[..., None, None, None], out=pixels)
-    gram = _gram(columns) if images.is_cpu else columns.bmm(columns.mT)
-    covariance = gram.unflatten(0, (tasks, bands)).sum(1)[:, :-1, :-1] / (height * width * n)
-    return Patches(columns.mT, shape, mean.reshape(tasks, 1, -1), covariance)
-
-
-def bands_of(images: Tensor) -> int:
-    """A GPU gives few of its cores to one product with a small result, so each row is a band."""
-    return 1 if images.is_cpu else images.shape[2]
-
-
-def _gram(rows: Tensor) -> Tensor:
-    """`rows @ rows.mT`, which is symmetric, in blocks of a width that suits the CPU's kernels."""
-    if rows.shape[1] <= 16:
-        return rows.bmm(rows.mT)
-    left = rows.bmm(rows[:, :16].mT)
-    return torch.cat([left, torch.cat([left[:, 16:].mT, _gram(rows[:, 16:])], 1)], 2)
+    return Patches(images)
 
 
 def conv_block(
@@ -122,18 +81,15 @@ def _patch_block(
     if weight.shape[-1] == 1:
         weight = functional.pad(weight, (1, 1, 1, 1))
     kernels, statistics = by_offset(weight).flatten(1, 3), given
-    if given is None:
-        assert patches.mean is not None and patches.covariance is not None
-        variance = (patches.covariance.bmm(kernels) * kernels).sum(1)
-        if not torch.is_grad_enabled():
-            statistics = Statistics(patches.mean.bmm(kernels)[:, 0], variance)
-    gain = scale * ((variance if given is None else given.variance) + EPSILON).rsqrt()
-    offset = shift if given is None else shift - gain * given.mean
+    if statistics is None:
+        mean, covariance = patches.moments
+        variance = (covariance.bmm(kernels) * kernels).sum(1)
+        statistics = Statistics(mean.bmm(kernels)[:, 0], variance)
+    gain = scale * (statistics.variance + EPSILON).rsqrt()
+    offset = shift - gain * statistics.mean
     folded = torch.cat([kernels * gain.unsqueeze(1), offset.unsqueeze(1)], 1)
-    if len(patches.rows) > len(folded):
-        folded = folded[:, None].expand(-1, patches.shape[1], -1, -1).flatten(0, 1)
-    maps = product(patches.rows, folded).view(*patches.shape, -1)
-    return activated(max_pool(maps, window), slope), statistics
+    outputs = activated(patches.pooled_product(folded, window), slope)
+    return outputs, given if torch.is_grad_enabled() else statistics
 
 
 class _Block(torch.autograd.Function):

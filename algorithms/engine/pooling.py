@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from metatrail.algorithms.engine.compiled import pools
+from metatrail.algorithms.engine.compiled.calls import can_compile
 from metatrail.algorithms.engine.multilinear import Linear
 
 
@@ -22,6 +24,8 @@ class Winners(NamedTuple):
         if self.places is None:
             return maps
         tasks, height, width, n, channels = self.shape
+        if can_compile(maps):
+            return torch.unflatten(pools.pick(maps.flatten(3), self.places), 3, (n, channels))
         row = n * channels
         starts = torch.arange(tasks, device=maps.device).view(-1, 1, 1, 1) * (height * width * row)
         starts = starts + torch.arange(row, device=maps.device)
@@ -33,6 +37,9 @@ class Winners(NamedTuple):
         """The transpose of `pick`. Of `like`, only the shape and layout are read."""
         if self.places is None:
             return pooled
+        if can_compile(pooled):
+            rows = *self.shape[:3], self.places.shape[3]
+            return pools.spread(pooled.flatten(3), self.places, rows).view(self.shape)
         like = pooled.new_empty(self.shape) if like is None else like
         window = (self.window, self.window)
         planes: Tensor = torch.ops.aten.max_pool2d_with_indices_backward.default(
@@ -52,6 +59,9 @@ def contest(maps: Tensor, window: int) -> tuple[Tensor, Winners]:
     tasks, height, width, n, channels = shape = maps.shape
     if window == 1:
         return maps, Winners(None, shape, window)
+    if can_compile(maps):
+        pooled, places = pools.contest(maps.flatten(3))
+        return pooled.unflatten(3, (n, channels)), Winners(places, shape, window)
     planes, places = torch._C._nn.max_pool2d_with_indices(_planes(maps), window)
     pooled = planes.permute(0, 2, 3, 1).view(tasks, height // window, width // window, n, channels)
     return pooled, Winners(places, shape, window)

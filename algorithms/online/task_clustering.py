@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from metatrail.algorithms.core import Key, Task
-from metatrail.algorithms.engine.blocks import Patches, first_maps
+from metatrail.algorithms.engine.patches import Patches
 from metatrail.algorithms.online.setup import Setup
 
 TEXTURE_IMAGES, LABELLED_IMAGES = 64, 1000  # a mean for each label needs more, and costs less
@@ -43,9 +43,8 @@ def class_means(inputs: Tensor, targets: Tensor) -> Tensor:
 
 def texture(images: Tensor) -> Tensor:
     """The covariance of 3x3 patches, as its logarithm, in which faint detail counts too."""
-    patches = first_maps(images[None].cpu(), own_statistics=True)
-    assert isinstance(patches, Patches) and patches.covariance is not None
-    variances, axes = torch.linalg.eigh(patches.covariance[0].double())
+    _, covariance = Patches(images[None].cpu()).moments
+    variances, axes = torch.linalg.eigh(covariance[0].double())
     logarithm: Tensor = (axes * (variances + NOISE).log()) @ axes.T
     return logarithm.flatten().to(images)
 

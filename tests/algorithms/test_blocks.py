@@ -4,6 +4,7 @@ from torch.nn import functional
 
 from metatrail.algorithms.engine import blocks, convolution
 from metatrail.algorithms.engine.blocks import Statistics, conv_block, first_maps
+from metatrail.algorithms.engine.compiled import calls
 from metatrail.algorithms.engine.process import choose_matrix_products
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -21,27 +22,26 @@ def plain_convolution(maps, weight):
     return torch.stack(outputs)
 
 
+@pytest.fixture(params=["compiled", "as on a GPU"])
+def either_kernels(request, monkeypatch):
+    monkeypatch.setattr(calls, "HAS_COMPILER", request.param == "compiled")
+
+
+def with_gradients(function, *inputs):
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    outputs = function(*inputs)
+    return outputs, torch.autograd.grad(outputs.sin().sum(), inputs)
+
+
+@pytest.mark.usefixtures("either_kernels")
 @pytest.mark.parametrize("tile", convolution.TILES)
-@pytest.mark.parametrize("sides", [(1, 1), (2, 3), (7, 7), (5, 14)])
-def test_every_tile_size_convolves(tile, sides, monkeypatch):
+@pytest.mark.parametrize("shape", [(1, 1, 3), (2, 3, 3), (7, 7, 3), (5, 14, 3), (6, 9, 131)])
+def test_every_tile_size_convolves(tile, shape, monkeypatch):
     monkeypatch.setattr(convolution, "TILES", (tile,))
-    maps, weight = normal(0, 2, *sides, 3, 4), normal(1, 2, 5, 4, 3, 3)
-    convolve = convolution.winograd.__wrapped__(maps.shape, 5, maps.dtype, maps.device)
-    torch.testing.assert_close(convolve(maps, weight), plain_convolution(maps, weight))
-
-
-@pytest.mark.parametrize("sides", [(1, 1), (7, 7), (5, 14)])
-def test_a_gpus_dense_transforms_convolve_and_have_their_transposes(sides, monkeypatch):
-    monkeypatch.setattr(convolution, "prefers_dense", lambda device: True)
-    monkeypatch.setattr(convolution, "_transforms", convolution._transforms.__wrapped__)
-    inputs = [normal(0, 2, *sides, 3, 4), normal(1, 2, 5, 4, 3, 3)]
-    maps, _ = inputs = [each.requires_grad_() for each in inputs]
-    convolve = convolution.winograd.__wrapped__(maps.shape, 5, maps.dtype, maps.device)
-    found, expected = (
-        torch.autograd.grad(each(*inputs).square().sum(), inputs)
-        for each in (convolve, plain_convolution)
-    )
-    torch.testing.assert_close(found, expected)
+    monkeypatch.setattr(convolution, "winograd", convolution.winograd.__wrapped__)
+    inputs = normal(0, 2, *shape, 4), normal(1, 2, 5, 4, 3, 3)
+    found = with_gradients(convolution.convolution_for(*inputs), *inputs)
+    torch.testing.assert_close(found, with_gradients(plain_convolution, *inputs))
 
 
 @pytest.mark.parametrize("side", [3, 7, 14, 42])
@@ -52,6 +52,7 @@ def test_float32_convolution_is_accurate(side):
     assert (found - exact).norm() / exact.norm() < 4e-6
 
 
+@pytest.mark.usefixtures("either_kernels")
 @pytest.mark.parametrize("route", ["winograd", "patches"])
 @pytest.mark.parametrize("given", [False, True])
 def test_derivatives_match_finite_differences(route, given):
@@ -59,10 +60,10 @@ def test_derivatives_match_finite_differences(route, given):
     weights = normal(1, 2, 3, 2, 3, 3), normal(2, 2, 3), normal(3, 2, 3)
     assert (weights[1] < 0).any() and (weights[1] > 0).any()
     statistics = Statistics(normal(4, 2, 3), normal(5, 2, 3).exp()) if given else None
-    assert isinstance(first_maps(images, True), blocks.Patches) == (route == "patches")
+    assert isinstance(first_maps(images), blocks.Patches) == (route == "patches")
 
     def block(images, *weights):
-        return conv_block(first_maps(images, not given), *weights, statistics)[0]
+        return conv_block(first_maps(images), *weights, statistics)[0]
 
     inputs = (images, *(value.requires_grad_() for value in weights))
     with torch.random.fork_rng(devices=[]):
@@ -75,7 +76,7 @@ def test_derivatives_match_finite_differences(route, given):
 def test_statistics_are_those_of_the_convolution(channels):
     images, weight = normal(0, 2, 3, 7, 6, channels) + 2, normal(1, 2, 4, channels, 3, 3)
     with torch.no_grad():
-        maps = first_maps(images, True)
+        maps = first_maps(images)
         _, found = conv_block(maps, weight, normal(2, 2, 4), normal(3, 2, 4), None)
     convolved = plain_convolution(images.permute(0, 2, 3, 1, 4), weight)
     variance, mean = torch.var_mean(convolved, (1, 2, 3), correction=0)

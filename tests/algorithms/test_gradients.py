@@ -5,7 +5,8 @@ import torch
 from reference import plain_meta_gradient, random_batch, random_weights
 
 from metatrail.algorithms.core import Batch, Episodes
-from metatrail.algorithms.engine import blocks, chunks
+from metatrail.algorithms.engine import chunks
+from metatrail.algorithms.engine.compiled import calls
 from metatrail.algorithms.gradients import (
     Losses,
     descend,
@@ -64,8 +65,8 @@ def test_meta_gradient_matches_plain_layers(network, second_order, ties):
 
 
 @pytest.mark.parametrize("second_order", [False, True])
-def test_a_gpus_bands_of_patches_match_plain_layers(second_order, monkeypatch):
-    monkeypatch.setattr(blocks, "bands_of", lambda images: images.shape[2])
+def test_a_gpus_kernels_match_plain_layers(second_order, monkeypatch):
+    monkeypatch.setattr(calls, "HAS_COMPILER", False)
     assert_matches_plain_layers(NETWORKS["mixed"], second_order, True)
 
 

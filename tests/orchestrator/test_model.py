@@ -291,9 +291,7 @@ def test_no_large_support_goes_through_the_network_at_once(name, tmp_path, monke
     monkeypatch.setattr(models, "MOST_MAP_VALUES", 130 * 64 * 8)
     monkeypatch.setattr(chunks, "CPU_POSITIONS", 130 * 64)
     first_maps = conv.first_maps
-    monkeypatch.setattr(
-        conv, "first_maps", lambda x, own: sizes.append(x.shape[1]) or first_maps(x, own)
-    )
+    monkeypatch.setattr(conv, "first_maps", lambda x: sizes.append(x.shape[1]) or first_maps(x))
     in_parts = model.adapt(support).logits(classes[0][90:])
     assert max(sizes) <= 130
     assert np.corrcoef(whole.softmax(-1).ravel(), in_parts.softmax(-1).ravel())[0, 1] > 0.98
