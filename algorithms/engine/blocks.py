@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from metatrail.algorithms.engine.convolution import Convolution, by_offset, convolution_for
+from metatrail.algorithms.engine.convolution import Convolution, convolution_for
 from metatrail.algorithms.engine.normalisation import (
     EPSILON,
     Normalised,
@@ -80,7 +80,7 @@ def _patch_block(
 ) -> tuple[Tensor, Statistics | None]:
     if weight.shape[-1] == 1:
         weight = functional.pad(weight, (1, 1, 1, 1))
-    kernels, statistics = by_offset(weight).flatten(1, 3), given
+    kernels, statistics = weight.permute(0, 3, 4, 2, 1).flatten(1, 3), given
     if statistics is None:
         mean, covariance = patches.moments
         variance = (covariance.bmm(kernels) * kernels).sum(1)

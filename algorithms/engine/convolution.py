@@ -49,20 +49,22 @@ def exported(maps: Tensor, weight: Tensor) -> Tensor:
 
 
 def by_offset(weight: Tensor) -> Tensor:
-    """Kernels as `[tasks, 3, 3, in, out]`, the order in which matrix products read them."""
-    return weight.permute(0, 3, 4, 2, 1)
+    """Kernels as `[tasks, 3, 3, out, in]`, the order in which their transform reads them."""
+    return weight.movedim((-2, -1), (-4, -3))
+
+
+def as_weight(offsets: Tensor) -> Tensor:
+    return offsets.movedim((-4, -3), (-2, -1))
 
 
 def laid_out(weight: Tensor) -> Tensor:
     """Kernels in memory that `by_offset` need not copy; any other weight as it is."""
-    if weight.dim() < 4:
-        return weight
-    return weight.movedim((-4, -3), (-1, -2)).contiguous().movedim((-1, -2), (-4, -3))
+    return weight if weight.dim() < 4 else as_weight(by_offset(weight).contiguous())
 
 
 def pointwise(shape: Shape) -> Convolution:
     rows = Linear(lambda x: x.flatten(1, 3), lambda x: x.unflatten(1, shape[1:4]))
-    matrix = Linear(lambda w: w.flatten(2).mT.contiguous(), lambda w: w.mT[..., None, None])
+    matrix = Linear(lambda w: w.flatten(2), lambda w: w[..., None, None])
     return Convolution(rows, matrix, product, Linear(*rows[::-1]))
 
 
@@ -91,10 +93,10 @@ def winograd(
         return compiled(tiling, of) if is_compiled else dense(tiling, of, dtype, device)
 
     encode = transform(np.linalg.inv(evaluation(tile + 2)).T, tile, 1, shape)
-    spread = transform(evaluation(3), 3, 0, (tasks, 3, 3, channels, filters))
+    spread = transform(evaluation(3), 3, 0, (tasks, 3, 3, filters, channels))
     decode = transform(evaluation(tile), tile, 0, (*shape[:-1], filters))
     of_weight = Linear(
         lambda weight: spread.forward(by_offset(weight)),
-        lambda kernels: spread.transpose(kernels).permute(0, 4, 3, 1, 2),
+        lambda kernels: as_weight(spread.transpose(kernels)),
     )
     return Convolution(encode, of_weight, product, Linear(*decode[::-1]))

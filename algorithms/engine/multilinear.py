@@ -41,8 +41,8 @@ class Bilinear(NamedTuple):
         return outputs
 
 
-product = Bilinear(lambda b, c: c.bmm(b.mT), lambda a, c: a.mT.bmm(c), torch.bmm)
-"""`torch.bmm`, with row-major gradients at second order too."""
+product = Bilinear(lambda b, c: c.bmm(b), lambda a, c: c.mT.bmm(a), lambda a, b: a.bmm(b.mT))
+"""`[batch, n, in]` through `[batch, out, in]`, with row-major gradients at second order too."""
 
 
 class _Linear(torch.autograd.Function):

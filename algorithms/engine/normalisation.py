@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from metatrail.algorithms.engine.compiled import sums
+from metatrail.algorithms.engine.compiled.calls import can_compile
 from metatrail.algorithms.engine.pooling import Winners, contest
 
 EPSILON = 1e-5
+LARGE = 2**17  # values in a map, from which a compiled sum repays its call
 
 
 class Normalised(NamedTuple):
@@ -74,7 +77,7 @@ def normalise_and_pool(
     share, total = 1 / maps.shape[1:4].numel(), _sum(maps)
     scale, shift = scale.view_as(total), shift.view_as(total)
     centred = maps.sub(total, alpha=share)
-    squares = _sum(centred * centred)
+    squares = _sum(centred, centred)
     factor = torch.full_like(total, EPSILON).add_(squares, alpha=share).rsqrt_().copysign_(scale)
     unit, size = centred.mul_(factor), scale.abs()
     pooled, winners = contest(unit, window)
@@ -84,9 +87,9 @@ def normalise_and_pool(
 
 def _grads(at: Normalised, grad: Tensor) -> tuple[Tensor, ...]:
     """With g the grad spread over the winners: `|scale| r P(g)`, `sign sum(g u)` and `sum g`."""
-    sums = _sum(grad), _sum(grad * at.pooled)
-    of_maps = _projected(at, grad, *sums, at.size * at.factor)
-    return of_maps, (sums[1] * at.factor.sign()).flatten(1), sums[0].flatten(1), *sums
+    total, aligned = _sum(grad), _sum(grad, at.pooled)
+    of_maps = _projected(at, grad, total, aligned, at.size * at.factor)
+    return of_maps, (aligned * at.factor.sign()).flatten(1), total.flatten(1), total, aligned
 
 
 def _projected(at: Normalised, grad: Tensor, total: Tensor, aligned: Tensor, by: Tensor) -> Tensor:
@@ -95,7 +98,11 @@ def _projected(at: Normalised, grad: Tensor, total: Tensor, aligned: Tensor, by:
     return spread.addcmul_(at.unit, aligned * by, value=-at.share).sub_(total * by, alpha=at.share)
 
 
-def _sum(maps: Tensor) -> Tensor:
+def _sum(maps: Tensor, times: Tensor | None = None) -> Tensor:
+    if maps.numel() >= LARGE and can_compile(maps):
+        maps = sums.along_lines(maps) if times is None else sums.along_lines(maps, times)
+    elif times is not None:
+        maps = maps * times
     return maps.sum((1, 2, 3), keepdim=True)
 
 
@@ -131,11 +138,11 @@ class _Grads(torch.autograd.Function):
         that back to y.
         """
         at, (grad, total, aligned) = Normalised.restored(ctx)
-        sign, gain, along = at.factor.sign(), at.size * at.factor, _sum(v * at.unit) * at.share
+        sign, gain, along = at.factor.sign(), at.size * at.factor, _sum(v, at.unit) * at.share
         a, b = a.view_as(sign) * sign, b.view_as(sign)
         tangent = v.sub(_sum(v), alpha=at.share).addcmul_(at.unit, along, value=-1).mul_(at.factor)
         picked = at.winners.pick(tangent)
-        of_size = _sum(picked * grad)
+        of_size = _sum(picked, grad)
         of_grad = torch.addcmul(b, picked, at.size).addcmul_(at.pooled, a)
         of_maps = _projected(at, grad, total, aligned, (a - gain * along) * at.factor)
         of_maps.addcmul_(tangent, gain * aligned, value=-at.share)

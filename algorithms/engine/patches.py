@@ -30,7 +30,7 @@ class Patches:
         if window == 2 and can_compile(kernels):
             pooled: Tensor = _PooledProduct.apply(kernels, self.padded)
             return pooled
-        by_line = kernels[:, None].expand(-1, height, -1, -1).flatten(0, 1)
+        by_line = kernels.mT[:, None].expand(-1, height, -1, -1).flatten(0, 1)
         return max_pool(product(self.columns.mT, by_line).view(tasks, height, width, n, -1), window)
 
     @cached_property

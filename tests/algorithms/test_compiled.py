@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from metatrail.algorithms.engine import convolution
+from metatrail.algorithms.engine import convolution, normalisation
 from metatrail.algorithms.engine.blocks import conv_block, first_maps
 from metatrail.algorithms.engine.compiled import calls
 from metatrail.algorithms.engine.pooling import max_pool
@@ -46,6 +46,7 @@ def two_orders(block, tensors, window):
 @pytest.mark.parametrize("seed", range(24))
 def test_blocks_of_any_shape_match_plain_layers(seed, is_compiled, monkeypatch):
     monkeypatch.setattr(calls, "HAS_COMPILER", is_compiled)
+    monkeypatch.setattr(normalisation, "LARGE", 0)
     case = random_block(seed)
     torch.testing.assert_close(two_orders(engine_block, *case), two_orders(plain_block, *case))
 
