@@ -212,10 +212,12 @@ def _machine_code(source: ir.Module) -> binding.ExecutionEngine:
     )
     module = binding.parse_assembly(str(source))
     module.data_layout = str(machine.target_data)
-    tuning = binding.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = False
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     return engine
