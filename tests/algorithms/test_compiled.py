@@ -74,6 +74,19 @@ def test_neither_threads_nor_the_width_of_vectors_changes_a_bit(monkeypatch):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "says"),
+    [
+        (torch.zeros(1, 28, 8), r"1 task\(s\) and 3 channel\(s\), but its images have 2 and 3"),
+        (torch.zeros(2, 10, 8), r"2 task\(s\) and 1 channel"),
+        (torch.zeros(2, 28, 8).double(), "float32 on cpu and torch.float64"),
+    ],
+)
+def test_weights_that_do_not_fit_the_images_never_reach_a_kernel(kernels, says):
+    with pytest.raises((ValueError, TypeError), match=says):
+        first_maps(torch.zeros(2, 5, 8, 8, 3)).pooled_product(kernels, 2)
+
+
 @pytest.mark.parametrize("corner", range(4))
 def test_a_pool_hands_on_nan_so_that_divergence_shows(corner):
     maps = torch.arange(4.0).view(1, 2, 2, 1, 1)

@@ -37,7 +37,10 @@ class Call(NamedTuple):
     constants: tuple[Any, ...] = ()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        (dtype,) = {tensor.dtype for tensor in inputs}
+        dtype = inputs[0].dtype
+        if not all(tensor.is_cpu and tensor.dtype == dtype for tensor in inputs):
+            kinds = " and ".join(f"{tensor.dtype} on {tensor.device}" for tensor in inputs)
+            raise TypeError(f"a layer's weights and inputs must be alike, but are {kinds}")
         number = _prepared(self, dtype, *(tensor.shape for tensor in inputs))
         outputs: list[Tensor] = _OPERATOR(number, inputs)
         return outputs
@@ -45,7 +48,8 @@ class Call(NamedTuple):
 
 class _Prepared(NamedTuple):
     call: Call
-    address: int  # of the machine code
+    engine: object  # owns the machine code
+    address: int
     sizes: tuple[int, ...]
 
 
@@ -60,7 +64,8 @@ def _prepared(call: Call, dtype: torch.dtype, *inputs: Shape) -> int:
     shapes = *inputs, *call.outputs
     axes = tuple(map(len, shapes))
     engine = compiled(call.kernel, call.constants, axes, dtype.itemsize, call.lanes)
-    prepared = _Prepared(call, engine.get_function_address("run"), sum(map(tuple, shapes), ()))
+    sizes = tuple(size for shape in shapes for size in shape)
+    prepared = _Prepared(call, engine, engine.get_function_address("run"), sizes)
     _PREPARED.append(prepared)
     return _PREPARED.index(prepared)
 
@@ -74,7 +79,7 @@ def _parallel_for() -> Callable[..., int]:
 
 
 def _run(number: int, inputs: list[Tensor]) -> list[Tensor]:
-    call, address, sizes = _PREPARED[number]
+    call, _, address, sizes = _PREPARED[number]
     inputs = [tensor.contiguous() for tensor in inputs]
     outputs = [inputs[0].new_empty(shape) for shape in call.outputs]
     arguments = (*[tensor.data_ptr() for tensor in inputs + outputs], *sizes)

@@ -49,6 +49,11 @@ def line_products(planes: Tensor) -> Tensor:
 
 def _pooling(kernel: Callable[..., None], images: Tensor, kernels: Tensor, outputs: int) -> Call:
     (tasks, n, height, width, channels), filters = images.shape, kernels.shape[-1]
+    if kernels.shape[:2] != (tasks, 9 * channels + 1):
+        raise ValueError(
+            f"the first block has weights for {len(kernels)} task(s) and "
+            f"{kernels.shape[1] // 9} channel(s), but its images have {tasks} and {channels}"
+        )
     pooled = tasks, height // 2 - 1, width // 2 - 1, n, filters
     lanes = lanes_for(filters, registers=2)  # eight sums at once keep the multipliers busy
     return Call(kernel, (pooled,) * outputs, tasks * pooled[1], lanes, (channels,))
