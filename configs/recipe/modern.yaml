@@ -32,3 +32,10 @@ when:
     network: {jitter: 0.2, mirror: true, views: 4, running_statistics: true}
     training: {steps: 4000, validation_episodes: 10}
     learner: {all: {sharpness: 0.002}, hml_plus: {beta: 0.007, contrast: 7.0}}
+  experiment=within_alphabet:
+    network: {body: resnet12, width: 16, views: 5, running_statistics: true}
+    training: {steps: 5500, meta_batch: 3}
+  experiment=cifar_fs:
+    data: {queries: 3}
+    network: {body: resnet12, width: 24, unpooled: 0, mirror: true, views: 2, running_statistics: true}
+    training: {steps: 4000, meta_batch: 5, test_episodes: 1000}
