@@ -11,7 +11,6 @@ when:
   kind=few_shot:
     training: {steps: 60000, validation_episodes: 200, test_episodes: 2000, variant_episodes: 600}
   experiment=omniglot: {network: {width: 64}, training: {meta_batch: 32}}
-  experiment=cifar_fs: {data: {queries: 15}, network: {width: 64}}
   experiment=mini_imagenet: {data: {queries: 15}, learner: {all: {inner_steps: 5, test_steps: 5}}}
   experiment=sun: {data: {queries: null}}
   experiment=folder_few_shot: {data: {size: 84}}

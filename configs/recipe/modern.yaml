@@ -35,7 +35,3 @@ when:
   experiment=within_alphabet:
     network: {body: resnet12, width: 16, views: 5, running_statistics: true}
     training: {steps: 5500, meta_batch: 3}
-  experiment=cifar_fs:
-    data: {queries: 3}
-    network: {body: resnet12, width: 24, unpooled: 0, mirror: true, views: 2, running_statistics: true}
-    training: {steps: 4000, meta_batch: 5, test_episodes: 1000}
