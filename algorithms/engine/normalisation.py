@@ -99,6 +99,7 @@ def _projected(at: Normalised, grad: Tensor, total: Tensor, aligned: Tensor, by:
 
 
 def _sum(maps: Tensor, times: Tensor | None = None) -> Tensor:
+    """Of the maps, or of their product with others."""
     if maps.numel() >= LARGE and can_compile(maps):
         maps = sums.along_lines(maps) if times is None else sums.along_lines(maps, times)
     elif times is not None:

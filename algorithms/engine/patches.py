@@ -81,9 +81,8 @@ def _line_products(planes: Tensor) -> Tensor:
     if can_compile(planes):
         return first_block.line_products(planes)
     tasks, count, channels, *_ = planes.shape
-    lines = (
-        planes.unfold(3, 3, 1).permute(0, 1, 5, 2, 3, 4).reshape(tasks * count, 3 * channels, -1)
-    )
+    patches = planes.unfold(3, 3, 1).permute(0, 1, 5, 2, 3, 4)
+    lines = patches.reshape(tasks * count, 3 * channels, -1)
     padded = functional.pad(lines, (0, 0, 0, 0, 0, 2))
     threes = padded.as_strided((len(lines), 9 * channels, lines.shape[2]), padded.stride())
     return lines.bmm(threes.mT).view(tasks, count, 3 * channels, -1)
