@@ -27,7 +27,10 @@ from metatrail.algorithms.engine.metering import meter
 from metatrail.algorithms.gradients import Objective, Step, descend
 from metatrail.algorithms.optimisers import Optimiser, Rates, Trainable
 from metatrail.algorithms.weights import (
+    as_ensemble,
+    is_ensemble,
     is_matrix,
+    members_of,
     named,
     select,
     side_by_side,
@@ -68,6 +71,7 @@ class Network:
     running_statistics: bool = False  # see episodic/fixed_statistics.py
     most_values: int | None = None  # in one task's first map; a larger batch is taken in parts
     body: str | Builder = "conv"
+    members: int = 1  # see episodic/ensemble.py
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, Module):
@@ -229,6 +233,8 @@ class Network:
 
     def _forward(self, weights: Weights, inputs: Tensor, given: Weights) -> tuple[Tensor, Weights]:
         """In pieces, unless a backward pass would keep them all alive anyway."""
+        if self.members > 1 and is_ensemble(weights):
+            return self._of_members(weights, inputs, given)
         prepare = self.layers.prepare
         if torch.is_grad_enabled() and (count := room.parts(inputs)) > 1:
             return self._recomputed(weights, inputs, given, count), {}
@@ -244,6 +250,15 @@ class Network:
             found = [self._through(own, prepare(x), statistics) for x in parts]
             results.append((torch.cat([features for features, _ in found], 1), found[0][1]))
         return joined(results)
+
+    def _of_members(
+        self, weights: Weights, inputs: Tensor, given: Weights
+    ) -> tuple[Tensor, Weights]:
+        """Their features side by side, scaled so that distances stay those of one member."""
+        members = zip(*(members_of(x, self.members) for x in (weights, given)), strict=True)
+        found = [self._forward(own, inputs, statistics) for own, statistics in members]
+        features, used = zip(*found, strict=True)
+        return torch.cat(features, -1) / math.sqrt(self.members), as_ensemble(used)
 
     def _recomputed(self, weights: Weights, inputs: Tensor, given: Weights, count: int) -> Tensor:
         """Features of `count` parts, whose maps a backward pass makes again, one at a time."""

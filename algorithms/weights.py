@@ -3,7 +3,8 @@
 `L.` begins the names of layer L, `head.` those of the head and `omega.` those of HML's omega. The
 last part says what a tensor is: `weight` and `bias` belong to a linear map or a convolution, and
 `scale` and `shift` to a normalisation, whose statistics are `mean` and `variance`. `L.mix` holds
-logits over a layer's parallel blocks.
+logits over a layer's parallel blocks. In an ensemble, `memberM.` comes before all that, except for
+the first member.
 """
 
 import math
@@ -66,6 +67,23 @@ def side_by_side(blocks: Sequence[Weights]) -> Weights:
 def separate(wide: Weights, count: int) -> list[Weights]:
     """The inverse of `side_by_side`."""
     return [{name: value.chunk(count)[n] for name, value in wide.items()} for n in range(count)]
+
+
+def as_ensemble(members: Sequence[Weights]) -> Weights:
+    joined = dict(members[0])
+    for number, own in enumerate(members[1:], 1):
+        joined |= named(f"member{number}.", own)
+    return joined
+
+
+def members_of(ensemble: Weights, count: int) -> list[Weights]:
+    """The inverse of `as_ensemble`."""
+    later = [under(ensemble, f"member{number}.") for number in range(1, count)]
+    return [without(ensemble, "member"), *later]
+
+
+def is_ensemble(weights: Weights) -> bool:
+    return any(name.startswith("member1.") for name in weights)
 
 
 def per_task(weights: Weights, tasks: int) -> Weights:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from metatrail.algorithms.core import Episodes, State, Weights
+from metatrail.algorithms.episodic.ensemble import all_bodies
 from metatrail.algorithms.networks import Network
-from metatrail.algorithms.weights import is_of_body, per_task, stack, without
+from metatrail.algorithms.weights import is_of_body, per_task, stack
 
 
 def mean_statistics(network: Network, state: State, batches: Sequence[Episodes]) -> Weights:
@@ -17,7 +18,7 @@ def mean_statistics(network: Network, state: State, batches: Sequence[Episodes])
     found = []
     for support, query, _ in batches:
         images = torch.cat([support.inputs, query.inputs], 1).flatten(0, 1)
-        found.append(network.statistics(without(state["weights"], "classes"), images))
+        found.append(network.statistics(all_bodies(state), images))
     return {name: values.mean(0) for name, values in stack(found).items()}
 
 
@@ -28,7 +29,7 @@ def has_fixed_body(learner: object, state: State) -> bool:
 
 def body_for(state: State, tasks: int) -> Weights:
     """The blocks with any statistics, which `Network.embedder` then uses."""
-    return per_task(without(state["weights"], "classes") | state.get("statistics", {}), tasks)
+    return per_task(all_bodies(state) | state.get("statistics", {}), tasks)
 
 
 def has_one_body(state: State) -> bool:

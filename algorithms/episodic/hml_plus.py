@@ -12,8 +12,8 @@ from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, State, Weights
 from metatrail.algorithms.cosine import class_logits, directions, nearest_mean
+from metatrail.algorithms.episodic.ensemble import new_members, next_turn, whose_turn
 from metatrail.algorithms.episodic.fixed_statistics import body_for
-from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.options import Rate
 
@@ -29,16 +29,19 @@ class HMLPlus:
     against: Literal["classes", "images"]
 
     def init(self, key: Key) -> State:
+        return new_members(self.new_weights, key, self.network.members)
+
+    def new_weights(self, key: Key) -> Weights:
         weights = self.network.new_body(key)
         if self.against == "classes":
             shape = self.classes, self.network.feature_size
             weights["classes"] = self.network.uniform(key / "classes", *shape)
-        return trainable(weights)
+        return weights
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
         batch = episodes.pooled(self.classes)
-        after, loss, _ = self.network.descend(self.loss, state, self.beta, batch)
-        return after, {"loss": loss}
+        after, loss, _ = self.network.descend(self.loss, whose_turn(state), self.beta, batch)
+        return next_turn(state, after), {"loss": loss}
 
     def loss(self, weights: Weights, batch: Batch) -> Tensor:
         units = directions(self.network.features(weights, batch.inputs))

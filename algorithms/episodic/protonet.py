@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import Batch, Episodes, Key, Metrics, Predictor, State, Weights
+from metatrail.algorithms.episodic.ensemble import new_members, next_turn, whose_turn
 from metatrail.algorithms.episodic.fixed_statistics import body_for
-from metatrail.algorithms.gradients import trainable
 from metatrail.algorithms.networks import Network, linear
 from metatrail.algorithms.options import Rate
 
@@ -23,11 +23,11 @@ class ProtoNet:
     sharpness: Rate  # multiplies the squared distances; 1 in the paper, which has 64 features
 
     def init(self, key: Key) -> State:
-        return trainable(self.network.new_body(key))
+        return new_members(self.network.new_body, key, self.network.members)
 
     def learn(self, state: State, episodes: Episodes, key: Key) -> tuple[State, Metrics]:
-        after, loss, _ = self.network.descend(self.loss, state, self.beta, episodes)
-        return after, {"loss": loss}
+        after, loss, _ = self.network.descend(self.loss, whose_turn(state), self.beta, episodes)
+        return next_turn(state, after), {"loss": loss}
 
     def loss(self, body: Weights, episodes: Episodes) -> Tensor:
         support, query, _ = episodes

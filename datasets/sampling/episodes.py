@@ -1,5 +1,6 @@
 """Few-shot episodes, drawn from a key."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -134,6 +135,13 @@ class ImageSampler:
         classes = table.choose(random, min(ways, len(table.counts)))
         each = min(shots, int(table.counts[classes].min()))
         return self._batch(table.members(classes[None], random.random((1, 2, len(classes), each))))
+
+    def of_features(self, split: Split, features: torch.Tensor) -> "ImageSampler":
+        """The split's episodes, with `features` in place of the images in its table's rows."""
+        sampler, table = copy.copy(self), copy.copy(self.tables[split])
+        table.rows = np.arange(len(features))
+        sampler.pool, sampler.tables = features, {split: table}
+        return sampler
 
     def _batch(self, rows: Indices, order: Indices | None = None) -> Batch:
         tasks, ways, each = rows.shape

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from metatrail.algorithms.core import Key, Weights, to_inputs
+from metatrail.algorithms.episodic.ensemble import all_bodies
 from metatrail.algorithms.online.setup import SAMPLE_SIZE
-from metatrail.algorithms.weights import without
 from metatrail.datasets.catalog import Data, Survey
 from metatrail.datasets.sampling.streams import stream
 from metatrail.orchestrator.errors import SweepError
@@ -53,4 +53,4 @@ def statistics_of(model: Model, data: Data) -> Weights:
     rows = [row for each in data.classes for row in each.train]
     sample = np.sort(Key(("statistics",)).generator().permutation(rows)[:SAMPLE_SIZE])
     images = to_inputs(torch.from_numpy(data.inputs[sample]))
-    return model.network.statistics(without(model.state["weights"], "classes"), images)
+    return model.network.statistics(all_bodies(model.state), images)

@@ -59,9 +59,11 @@ class NetworkSpec(Record):
     unpooled: NonNegativeInt = 0
     jitter: Annotated[float, Field(ge=0, le=0.4)] = 0.0  # from 0.5 on, a map could flatten an image
     mirror: bool = False
+    colour: Annotated[float, Field(ge=0, le=0.8)] = 0.0  # at 1, an image could turn black
     views: Annotated[int, Field(ge=1, le=9)] = 1
     optimiser: Literal["adam", "muon"] = "adam"
     running_statistics: bool = False
+    members: Annotated[int, Field(ge=1, le=32)] = 1
     body: str = "conv"  # one of ours, or the name of a user's file
     source: str = ""  # the text of that file; it runs when the network is built
 

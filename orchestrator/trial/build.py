@@ -60,10 +60,13 @@ def build_network(spec: TrialSpec, device: str, pretrained: Weights | None = Non
         device=device,
         pretrained=pretrained,
         unpooled=spec.network.unpooled,
-        augment=Augmentation(spec.network.jitter, spec.network.mirror, spec.network.views),
+        augment=Augmentation(
+            spec.network.jitter, spec.network.mirror, spec.network.views, spec.network.colour
+        ),
         optimiser=spec.network.optimiser,
         running_statistics=spec.network.running_statistics,
         body=body_of(spec.network),
+        members=spec.network.members,
     )
 
 

@@ -13,14 +13,17 @@ from metatrail.algorithms.core import (
     Key,
     State,
 )
+from metatrail.algorithms.episodic.ensemble import all_bodies
 from metatrail.algorithms.episodic.fixed_statistics import (
     has_fixed_body,
     has_one_body,
     mean_statistics,
 )
+from metatrail.algorithms.episodic.hml_plus import HMLPlus
+from metatrail.algorithms.episodic.protonet import ProtoNet
 from metatrail.algorithms.networks import Network
 from metatrail.algorithms.weights import per_task
-from metatrail.datasets.sampling.episodes import largest_alphabet, sampler
+from metatrail.datasets.sampling.episodes import ImageSampler, largest_alphabet, sampler
 from metatrail.datasets.specs import Shape, Split
 from metatrail.datasets.types import Data
 from metatrail.orchestrator.storage.schema import (
@@ -30,6 +33,7 @@ from metatrail.orchestrator.storage.schema import (
     Progress,
     TrialSpec,
 )
+from metatrail.orchestrator.trial.fixed_features import FixedFeatures
 from metatrail.orchestrator.trial.scoring import attempted, score_episodes, score_of
 from metatrail.orchestrator.trial.steps import Stepped, counted, learn, result_for
 
@@ -47,6 +51,7 @@ class FewShotProtocol:
         self.training, self.points = spec.training, set(spec.milestones)
         self.sampler = sampler(data, spec.data.spec, network.device)
         self.data = data
+        self.fixed: FixedFeatures | None = None
         all_ways, all_shots = spec.data.spec.test_ways or [], spec.data.spec.test_shots or []
         self.shapes = [Shape(ways, shots) for shots in all_shots for ways in all_ways]
 
@@ -119,7 +124,19 @@ class FewShotProtocol:
         if within_alphabet:
             spec = self.spec.data.spec.model_copy(update={"within_alphabet": True})
             source = sampler(self.data, spec, self.network.device)
+        fixed = self.fixed_features(state)
+        if fixed and isinstance(source, ImageSampler) and fixed.pays(source, split, shape, count):
+            learner, state, source = fixed.in_place_of(learner, source, split)
         return score_episodes(learner, state, source, split, shape, count, key, regression)
+
+    def fixed_features(self, state: State) -> FixedFeatures | None:
+        """They are kept for the state's other shapes. Any other learner may need the pixels."""
+        is_fixed = type(self.learner) in (HMLPlus, ProtoNet) and not self.network.transductive
+        if not (is_fixed and "features.mean" in state.get("statistics", ())):
+            return None
+        if self.fixed is None or self.fixed.state is not state:
+            self.fixed = FixedFeatures(self.network, state)
+        return self.fixed
 
     def validate(self, state: State, options: Options, shape: Shape) -> float:
         count = self.training.validation_episodes
@@ -179,7 +196,7 @@ class FewShotProtocol:
             return None
         ways = min(EMBEDDED_WAYS, max(shape.ways for shape in self.shapes))
         images = self.sampler.gallery(Key((self.spec.seed, "gallery")), ways, EMBEDDED_SHOTS)
-        features = self.network.features(per_task(state["weights"], 1), images.inputs)[0]
+        features = self.network.features(per_task(all_bodies(state), 1), images.inputs)[0]
         left, sizes, _ = torch.linalg.svd(features - features.mean(0), full_matrices=False)
         points = (left * sizes)[:, :EMBEDDED_COMPONENTS].double().round(decimals=3)
         return Embedding(points=points.tolist(), labels=images.targets[0].argmax(-1).tolist())

@@ -51,9 +51,31 @@ def test_jitter_is_an_affine_map_within_its_bound_and_repeats_under_one_key(jitt
     assert not torch.equal(found, Augmentation(jitter)(batch, KEY / 1).inputs)
 
 
+def test_colour_scales_each_image_s_saturation_contrast_and_brightness_within_its_bound():
+    images = 0.4 + random_batch(NETWORK, 0, 2, 100, 3).inputs.sigmoid() / 5  # none will be clipped
+    found = Augmentation(colour=0.4)(Batch(images, torch.zeros(2, 100, 1)), KEY).inputs
+
+    def measured(x):
+        grey = x.mean(-1)
+        tint = (x - grey[..., None]).flatten(2).norm(dim=-1)
+        level, spread = grey.mean((2, 3)), grey.std((2, 3))
+        return torch.stack([tint / spread, spread / level, level]).flatten(1)
+
+    factors = measured(found) / measured(images)
+    assert ((factors.amax(1) > 1.35) & (factors.amin(1) < 0.65)).all()
+    assert (factors - 1).abs().max() <= 0.4
+    assert (factors.corrcoef() - torch.eye(3)).abs().max() < 0.25
+
+
+def test_recoloured_pixels_stay_between_0_and_1():
+    images = random_batch(NETWORK, 0, 1, 20, 3).inputs.gt(0.5).double()
+    found = Augmentation(colour=0.8)(Batch(images, torch.zeros(1, 20, 1)), KEY).inputs
+    assert (found.min(), found.max()) == (0, 1)
+
+
 def test_features_of_a_backbone_are_not_augmented():
     batch = random_batch(Network((5,)), 0, 2, 4, 3)
-    assert Augmentation(0.2, True)(batch, KEY) is batch
+    assert Augmentation(0.2, True, colour=0.2)(batch, KEY) is batch
 
 
 def test_a_prediction_is_the_mean_over_moved_and_mirrored_views():

@@ -33,7 +33,12 @@ def with_dropout(channels, size):
     return module(channels, size, 0.3)
 
 
-MODERN = {"augment": Augmentation(0.1, True, 2), "optimiser": "muon", "running_statistics": True}
+MODERN = {
+    "augment": Augmentation(0.1, True, 2, 0.2),
+    "members": 2,
+    "optimiser": "muon",
+    "running_statistics": True,
+}
 BODIES = {
     "conv": {"input_shape": SHAPE},
     "resnet12": {"input_shape": SHAPE, "body": "resnet12", "unpooled": 1, **MODERN},

@@ -29,8 +29,14 @@ MODULE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-network.md").read_
 ]
 BODIES = {
     "conv": {},
-    "resnet12": {"body": "resnet12", "jitter": 0.1, "views": 2, "optimiser": "muon"},
-    "module": {"body": "body.py", "source": MODULE, "blocks": [], "running_statistics": True},
+    "resnet12": {"body": "resnet12", "jitter": 0.1, "colour": 0.2, "views": 2, "optimiser": "muon"},
+    "module": {
+        "body": "body.py",
+        "source": MODULE,
+        "blocks": [],
+        "running_statistics": True,
+        "members": 2,
+    },
     "adapter": {},
 }
 pytestmark = pytest.mark.filterwarnings("error:A step runs slowly")

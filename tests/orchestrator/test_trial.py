@@ -7,6 +7,7 @@ from toy_problems import last_update, toy_data, toy_plan, toy_spec
 from metatrail.datasets import catalog
 from metatrail.orchestrator.config import loading
 from metatrail.orchestrator.search.plan import changed, first_spec
+from metatrail.orchestrator.trial.fixed_features import FixedFeatures
 from metatrail.orchestrator.trial.loop import restore
 
 
@@ -55,3 +56,19 @@ def test_stored_statistics_are_of_training_images_as_they_are(learner):
 
 def test_a_learner_that_takes_steps_at_test_time_keeps_the_support_s_statistics():
     assert "statistics" not in final_state("maml")
+
+
+@pytest.mark.parametrize("learner", ["protonet", "hml_plus"])
+@pytest.mark.parametrize("setting", ["network.members=2", "network.transductive=true"])
+def test_embedding_each_image_once_changes_no_score(learner, setting, monkeypatch):
+    settings = ["network.running_statistics=true", "network.views=2", "training.test_episodes=40"]
+    data = toy_data("few_shot")
+    spec = toy_spec(learner, *settings, setting, phase="final", seed=1)
+    embedded, embed = [], FixedFeatures.embedded
+    monkeypatch.setattr(FixedFeatures, "embedded", lambda *x: embedded.append(x[2]) or embed(*x))
+    once = last_update(spec, data).progress
+    assert embedded.count("test") == ("members" in setting)
+    monkeypatch.setattr(FixedFeatures, "pays", lambda *_: False)
+    each_time = last_update(spec, data).progress
+    assert once.results == each_time.results and len(set(once.results[0].values)) > 3
+    assert [x.score for x in once.curve] == [x.score for x in each_time.curve]
