@@ -136,6 +136,9 @@ class ImageSampler:
         each = min(shots, int(table.counts[classes].min()))
         return self._batch(table.members(classes[None], random.random((1, 2, len(classes), each))))
 
+    def images_in(self, shape: Shape) -> int:
+        return shape.ways * (shape.shots + self.queries)
+
     def of_features(self, split: Split, features: torch.Tensor) -> "ImageSampler":
         """The split's episodes, with `features` in place of the images in its table's rows."""
         sampler, table = copy.copy(self), copy.copy(self.tables[split])

@@ -45,7 +45,9 @@ def exported(plan: StudyPlan, entry: QueuedTrial, survey: Survey, data: Data) ->
     state = current_state(restore(checkpoint, "cpu")[0], spec.learner)
     body = pretrained_body(stage, "cpu")
     model = Model(card, state, tasks, body, entry.source, store.folder / REPLAY).packed()
-    return replace(model, statistics=statistics_of(model, data)) if model.has_fixed_body else model
+    if model.has_fixed_body and "statistics" not in state:
+        return replace(model, statistics=statistics_of(model, data))
+    return model
 
 
 def statistics_of(model: Model, data: Data) -> Weights:

@@ -12,6 +12,7 @@ import torch
 from metatrail.algorithms.core import Key
 from metatrail.algorithms.engine.process import choose_matrix_products, keep_freed_memory
 from metatrail.algorithms.options import marked
+from metatrail.datasets.sampling.episodes import ImageSampler
 from metatrail.datasets.types import Data
 from metatrail.orchestrator.preflight.capacity import OUT_OF_MEMORY, Cost, Sample
 from metatrail.orchestrator.search.plan import changed
@@ -84,7 +85,10 @@ def few_shot_cost(spec: TrialSpec, source: str | None, noise: Data) -> Cost:
     search = learning + per_episode * training.validation_episodes * len(spec.milestones)
     variants = len(spec.learner.variants)
     choosing = training.validation_episodes * len(spec.learner.test_grid) * (1 + variants)
-    tested = training.test_episodes + variants * training.variant_episodes + choosing
+    tested: float = training.test_episodes
+    if (fixed := episodes.fixed_features(state)) and isinstance(episodes.sampler, ImageSampler):
+        tested *= fixed.share_embedded(episodes.sampler, episodes.shapes, training.test_episodes)
+    tested += variants * training.variant_episodes + choosing
     longer = 2 if spec.learner.test_grid else 1  # most entries of the grid take several steps
     return Cost(search, search + per_episode * tested * longer, len(pack(state)), peak_bytes())
 

@@ -29,8 +29,14 @@ class FixedFeatures:
 
     def pays(self, sampler: ImageSampler, split: Split, shape: Shape, episodes: int) -> bool:
         images = len(sampler.tables[split].rows)
-        drawn = episodes * shape.ways * (shape.shots + sampler.queries)
-        return images < drawn and images * self.size <= MOST_VALUES
+        return images < episodes * sampler.images_in(shape) and images * self.size <= MOST_VALUES
+
+    def share_embedded(self, sampler: ImageSampler, shapes: list[Shape], episodes: int) -> float:
+        """Of the images in so many test episodes of each shape, those that meet the network."""
+        drawn = {shape: episodes * sampler.images_in(shape) for shape in shapes}
+        plain = [n for shape, n in drawn.items() if not self.pays(sampler, "test", shape, episodes)]
+        once = len(sampler.tables["test"].rows) if len(plain) < len(drawn) else 0
+        return (sum(plain) + once) / sum(drawn.values())
 
     def in_place_of(
         self, learner: Any, sampler: ImageSampler, split: Split

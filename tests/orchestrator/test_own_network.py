@@ -97,6 +97,19 @@ def test_a_module_learns_and_its_model_needs_trust_but_not_the_file(own, tmp_pat
     assert predict(images).argmax(-1).tolist() == [[0, 1, 2, 3]]
 
 
+@pytest.mark.parametrize("running_statistics", ["true", "false"])
+def test_an_ensemble_resumes_exactly_and_is_exported_whole(running_statistics, tmp_path):
+    settings = ["network.members=3", f"network.running_statistics={running_statistics}"]
+    study, images = export(tmp_path, *settings)
+    spec, model = study.finals[0].spec, api.load(tmp_path / "m")
+    updates = list(run_trial(Job(spec, checkpoint_seconds=0), toy_data(spec.kind)))
+    resumed = restore(last_update(spec, checkpoint=updates[1].checkpoint).checkpoint, "cpu")[0]
+    torch.testing.assert_close(model.state, resumed, rtol=0, atol=0)
+    assert model.embedder()(images).shape == (1, 4, 3 * model.network.feature_size)
+    predict = model.fit(Batch(images, torch.eye(4)[None]))
+    assert predict(images).argmax(-1).tolist() == [[0, 1, 2, 3]]
+
+
 def test_only_the_last_blocks_of_a_pretrained_model_are_trained_and_stored(own, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2], "layer_type": "basic"}

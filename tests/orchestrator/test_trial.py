@@ -5,6 +5,8 @@ import torch
 from toy_problems import last_update, toy_data, toy_plan, toy_spec
 
 from metatrail.datasets import catalog
+from metatrail.datasets.sampling.episodes import sampler
+from metatrail.datasets.specs import Shape
 from metatrail.orchestrator.config import loading
 from metatrail.orchestrator.search.plan import changed, first_spec
 from metatrail.orchestrator.trial.fixed_features import FixedFeatures
@@ -72,3 +74,11 @@ def test_embedding_each_image_once_changes_no_score(learner, setting, monkeypatc
     each_time = last_update(spec, data).progress
     assert once.results == each_time.results and len(set(once.results[0].values)) > 3
     assert [x.score for x in once.curve] == [x.score for x in each_time.curve]
+
+
+@pytest.mark.parametrize(("episodes", "share"), [(2, 1), (10, (60 + 80) / 270), (100, 80 / 2700)])
+def test_an_estimate_counts_the_80_test_images_once(episodes, share):
+    spec, shapes = toy_spec("protonet"), [Shape(2, 1), Shape(7, 1)]  # of 6 and 21 images
+    fixed = FixedFeatures(None, {"statistics": {"features.mean": torch.zeros(4)}})
+    source = sampler(toy_data("few_shot"), spec.data.spec, "cpu")
+    assert fixed.share_embedded(source, shapes, episodes) == share
