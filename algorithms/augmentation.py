@@ -21,10 +21,12 @@ class Augmentation(NamedTuple):
         """Each training image under its own random changes. Vectors stay as they are."""
         if batch.inputs.dim() < 5:
             return batch
-        images = self.recoloured(batch.inputs, key / "colour") if self.colour else batch.inputs
-        return Batch(
-            self.moved(images, key) if self.jitter or self.mirror else images, batch.targets
-        )
+        images = batch.inputs
+        if self.colour:
+            images = self.recoloured(images, key / "colour")
+        if self.jitter or self.mirror:
+            images = self.moved(images, key)
+        return Batch(images, batch.targets)
 
     def recoloured(self, images: Tensor, key: Key) -> Tensor:
         factors = 1 + key.generator().uniform(-self.colour, self.colour, (3, *images.shape[:2]))

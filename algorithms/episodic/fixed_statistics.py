@@ -5,8 +5,6 @@ Those of a few support images are noisy, and move every feature of the task.
 
 from collections.abc import Sequence
 
-import torch
-
 from metatrail.algorithms.core import Episodes, State, Weights
 from metatrail.algorithms.episodic.ensemble import all_bodies
 from metatrail.algorithms.networks import Network
@@ -15,10 +13,8 @@ from metatrail.algorithms.weights import is_of_body, per_task, stack
 
 def mean_statistics(network: Network, state: State, batches: Sequence[Episodes]) -> Weights:
     """The images must not be augmented: jitter blurs them, which cost 2 points on CIFAR-FS."""
-    found = []
-    for support, query, _ in batches:
-        images = torch.cat([support.inputs, query.inputs], 1).flatten(0, 1)
-        found.append(network.statistics(all_bodies(state), images))
+    bodies = all_bodies(state)
+    found = [network.statistics(bodies, each.whole().inputs.flatten(0, 1)) for each in batches]
     return {name: values.mean(0) for name, values in stack(found).items()}
 
 
