@@ -15,7 +15,7 @@ from metatrail.algorithms.engine.replay.turns import turns
 from metatrail.algorithms.gradients import REPLAYERS, gradient, inner_loop
 from metatrail.algorithms.networks import Network
 
-TOLERANCE = 1e-4  # a GPU differs from the CPU by 5e-7 here in float32, and by 7e-4 in TF32
+TOLERANCE = 1e-4  # a GPU differs from the CPU by 7e-7 here in float32, and by 7e-4 in TF32
 
 
 def use_float32() -> None:
