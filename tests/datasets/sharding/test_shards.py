@@ -1,14 +1,16 @@
 import os
 import pickle
 import resource
+import time
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 from sample_data import by_ray, encoded, noise, survey_folder, write, write_classes
 
 from metatrail.datasets.catalog import load, needs_ray, survey
-from metatrail.datasets.sharding import batches, shards
+from metatrail.datasets.sharding import batches, pipeline, shards
 from metatrail.datasets.sharding.batches import in_this_process
 from metatrail.datasets.sharding.decoding import decode, read_inputs
 from metatrail.datasets.specs import DataError, DataSpec
@@ -153,3 +155,21 @@ def test_damage_that_only_decoding_shows_is_named_and_costs_one_shard(embedded_r
         with pytest.raises(DataError, match=r"\(1\).*damaged\.png"):
             look(cache)
     assert "a/damaged.png" in names(found.missing(cache)) and len(found.missing(cache)) <= 16
+
+
+@pytest.mark.ray
+def test_a_private_ray_keeps_no_process_that_has_decoded(embedded_ray, surveyed, cache, tmp_path):
+    """Trials cannot reuse one, so its memory would be lost to them."""
+    import psutil  # Ray brings it
+
+    class Noting(pipeline.Decode):
+        def __call__(self, block):
+            (tmp_path / f"{os.getpid()}.pid").touch()
+            return super().__call__(block)
+
+    with mock.patch.object(pipeline, "Decode", Noting):
+        surveyed.shards.fill(cache / "run", by_ray())
+    pids, deadline = [int(x.stem) for x in tmp_path.glob("*.pid")], time.monotonic() + 20
+    while any(map(psutil.pid_exists, pids)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert pids and not any(map(psutil.pid_exists, pids))
