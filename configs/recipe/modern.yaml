@@ -37,6 +37,7 @@ when:
     training: {steps: 5500, meta_batch: 3}
   experiment=cifar_fs:  # few queries, so that a step's 100 images are of many classes
     data: {queries: 3}
-    network: {body: resnet12, width: 24, unpooled: 0, mirror: true, views: 2, running_statistics: true}
+    network:
+      {body: resnet12, width: 24, unpooled: 0, mirror: true, colour: 0.4, views: 2, running_statistics: true}
     training: {steps: 4000, meta_batch: 5, test_episodes: 1000}
     learner: {hml_plus: {beta: 0.002, contrast: 7.0}}
