@@ -58,14 +58,11 @@ def decoded(work: Work, workers: Workers, tick: Callable[[], None]) -> Iterator[
             _read, compute=readers, **each_block, **transfer.pinned_to(node)
         )
     arguments = (work.preprocessing, node, "cuda" if workers.gpu_share else "cpu")
-    # Actors give their memory back when they end. A task's process would stay beside the trials,
-    # which cannot reuse it, until a cluster's Ray ends it; our own keeps idle ones.
-    if workers.gpu_share or workers.alone:
-        pool = ray.data.ActorPoolStrategy(min_size=count if workers.alone else 1, max_size=count)
+    if workers.gpu_share:  # actors load the backbone once, and leave the card empty when they end
         dataset = dataset.map_batches(
             Decode,
             fn_constructor_args=arguments,
-            compute=pool,
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=count),
             batch_size=1,
             num_cpus=1,
             num_gpus=workers.gpu_share,
@@ -75,6 +72,14 @@ def decoded(work: Work, workers: Workers, tick: Callable[[], None]) -> Iterator[
         decode, decoders = Decode(*arguments), ray.data.TaskPoolStrategy(size=count)
         dataset = dataset.map_batches(decode.__call__, compute=decoders, num_cpus=1, **each_block)
     yield from dataset.iter_batches(batch_size=None, prefetch_batches=0, **each_block)
+    if workers.alone and not workers.gpu_share:
+        _end_idle_processes(count)
+
+
+def _end_idle_processes(count: int) -> None:
+    """Trials cannot reuse a process that has run tasks, and a private Ray would keep it."""
+    last_task = ray.remote(max_calls=1)(lambda: None)
+    ray.get([last_task.remote() for _ in range(count)])
 
 
 def _block(batch: Any) -> pa.Table:
