@@ -103,6 +103,19 @@ def evicted_recordings_are_freed():
     return f"{alive} of {each} are alive"
 
 
+def a_recording_outlives_another():
+    def long_sum(rows):  # cuBLAS cuts it into parts, which it keeps in a workspace
+        return [rows.T @ rows]
+
+    rows = torch.randn(2**18, 64, device="cuda")
+    kept, other = (REPLAYER.record(long_sum, [rows.clone()]) for _ in range(2))
+    expected = kept(rows)[0]
+    del other
+    torch.cuda.empty_cache()
+    assert torch.equal(kept(rows)[0], expected)
+    return "it uses no memory that was freed with the other"
+
+
 def data_may_stay_on_the_host():
     pool = KEY.generator().integers(256, size=(500, 84, 84, 3), dtype="u1")
     task = Task(HostPool(pool, torch.device("cuda")), np.arange(500), np.arange(500) % WAYS, WAYS)
@@ -175,6 +188,7 @@ SHARING = [
     float32_is_the_cpus,
     faulty_recordings_are_not_used,
     evicted_recordings_are_freed,
+    a_recording_outlives_another,
     data_may_stay_on_the_host,
     a_full_card_takes_smaller_pieces,
 ]

@@ -147,7 +147,13 @@ class CudaRecorder:
                 torch.cuda.set_sync_debug_mode(before)
                 stream.synchronize()
             pool = next((other.pool() for other in self.graphs), None)
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                results = call()
+            # Destroying any graph frees its stream's cuBLAS workspace (pytorch#193402), so each
+            # graph takes one from the scratch memory, and nothing else may go on using that.
+            torch._C._cuda_clearCublasWorkspaces()
+            try:
+                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                    results = call()
+            finally:
+                torch._C._cuda_clearCublasWorkspaces()
         self.graphs.add(graph)
         return graph.replay, results
