@@ -9,7 +9,7 @@ from pathlib import Path
 
 from metatrail.orchestrator import api
 from metatrail.orchestrator.models.model import Model
-from metatrail.orchestrator.report.analysis import interval
+from metatrail.orchestrator.report.estimates import interval
 
 KEY = "class_labels.txt"  # on each line a test image, and the training image of its class
 

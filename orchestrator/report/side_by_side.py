@@ -7,18 +7,11 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import NamedTuple
 
-from metatrail.orchestrator.report.analysis import (
-    OVERALL,
-    Comparison,
-    Estimate,
-    Outcome,
-    comparisons,
-    paired,
-    unique,
-)
+from metatrail.orchestrator.report.analysis import OVERALL, Comparison, Outcome, comparisons, unique
 from metatrail.orchestrator.report.drawing.charts import Axis, Chart, Series
 from metatrail.orchestrator.report.drawing.figures import bars, mark
 from metatrail.orchestrator.report.drawing.templating import colour
+from metatrail.orchestrator.report.estimates import Estimate, paired
 from metatrail.orchestrator.report.table_formats import Cell, Table
 from metatrail.orchestrator.report.tables import BOLD, CLEAR_LEAD, COST, METRIC_NAMES, decimals
 from metatrail.orchestrator.storage.schema import GridCell, cell_text

@@ -11,7 +11,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from metatrail.orchestrator.report import side_by_side
-from metatrail.orchestrator.report.analysis import Comparison, comparisons, over_seeds
+from metatrail.orchestrator.report.analysis import Comparison, comparisons
+from metatrail.orchestrator.report.estimates import over_seeds
 from metatrail.orchestrator.report.side_by_side import SideBySide
 from metatrail.orchestrator.report.table_formats import Table, csv_bytes, printable
 from metatrail.orchestrator.report.tables import main_results

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from metatrail.orchestrator.report.analysis import Estimate
+from metatrail.orchestrator.report.estimates import Estimate
 
 Cell = str | int | float | Estimate | None
 

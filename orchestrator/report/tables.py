@@ -7,16 +7,13 @@ from statistics import fmean
 
 from metatrail.orchestrator.report.analysis import (
     OVERALL,
-    BySeed,
     Comparison,
     Measure,
     Outcome,
     edges,
-    paired,
-    rand_index,
-    ranks,
     unique,
 )
+from metatrail.orchestrator.report.estimates import BySeed, paired, rand_index, ranks
 from metatrail.orchestrator.report.table_formats import Cell, Table
 from metatrail.orchestrator.storage.schema import Trial, Value
 

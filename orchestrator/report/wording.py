@@ -4,7 +4,8 @@ import re
 
 from metatrail.orchestrator.config.layers import choices
 from metatrail.orchestrator.config.learners import defaults
-from metatrail.orchestrator.report.analysis import Comparison, Estimate, Lead, Outcome
+from metatrail.orchestrator.report.analysis import Comparison, Lead, Outcome
+from metatrail.orchestrator.report.estimates import Estimate
 from metatrail.orchestrator.report.table_formats import shown
 from metatrail.orchestrator.report.tables import decimals
 from metatrail.orchestrator.storage.schema import Sweep

@@ -14,8 +14,9 @@ from urllib.parse import unquote
 from metatrail.orchestrator.errors import Refusal
 from metatrail.orchestrator.report.analysis import Comparison, Outcome
 from metatrail.orchestrator.storage.store import Store
-from metatrail.orchestrator.tracking import database, runs
+from metatrail.orchestrator.tracking import database, trial_runs
 from metatrail.orchestrator.tracking.first_screen import view_tags
+from metatrail.orchestrator.tracking.learner_runs import learner_runs
 
 if TYPE_CHECKING:
     from metatrail.orchestrator.tracking.mlflow_sync import MlflowSync
@@ -65,7 +66,7 @@ class Tracker:
         self._progressed_at = 0.0
         # The thread's own:
         self._sync: MlflowSync | None = None
-        self._roles: dict[str, runs.Role] = {}
+        self._roles: dict[str, trial_runs.Role] = {}
         self._unreadable: dict[str, str] = {}
 
     def notify(self, trial_id: str) -> None:
@@ -148,7 +149,7 @@ class Tracker:
         models: dict[str, Path] = {}
         if not live:  # also those whose last change came without a word
             with suppress(Refusal):  # a damaged trial, which is reported below
-                models = runs.exported_models(self.store)
+                models = trial_runs.exported_models(self.store)
             settled = sync.settled() - {*models}
             changed |= {i: None for i in self._roles if i not in settled}
         for trial_id in filter(self._roles.__contains__, changed):
@@ -162,7 +163,7 @@ class Tracker:
             self._unreadable.pop(trial_id, None)
             if trial:
                 role = self._roles[trial_id]
-                run = runs.trial_run(self.store, trial, role, live, models.get(trial_id))
+                run = trial_runs.trial_run(self.store, trial, role, live, models.get(trial_id))
                 sync.put(run, role.parent)
                 if trial.spec.phase == "final" and trial.status == "done" and trial_id in fresh:
                     self.notify_sweep()  # its learner may now have a result
@@ -176,7 +177,7 @@ class Tracker:
         """Update the learners' runs, and return the trials whose role has changed."""
         stored = set(self.store.trial_ids())
         sweep = self.store.sweep()
-        before, self._roles = self._roles, runs.roles(sweep)
+        before, self._roles = self._roles, trial_runs.roles(sweep)
         shown = {
             *(stored & self._roles.keys()),
             *(role.parent.key for role in self._roles.values()),
@@ -185,7 +186,7 @@ class Tracker:
         for experiment in sweep.experiments:
             outcomes = []
             for study in experiment.studies:
-                shown.add(key := runs.bare_parent(experiment, study).key)
+                shown.add(key := trial_runs.bare_parent(experiment, study).key)
                 try:
                     outcomes.append(Outcome.read(self.store, study))
                     self._unreadable.pop(key, None)
@@ -193,7 +194,7 @@ class Tracker:
                     self._unreadable[key] = str(damage)
             found.append(Comparison(experiment, outcomes))
         sync.save_views(view_tags(sweep))
-        for run in runs.learner_runs(self.store, found, live):
+        for run in learner_runs(self.store, found, live):
             sync.put(run, retract=not live)
             self._progressed_at = time.monotonic()
         for _ in sync.set_aside_all_but(shown):

@@ -5,16 +5,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from metatrail.orchestrator.report.analysis import (
-    Comparison,
-    Estimate,
-    Outcome,
-    edges,
-    mean,
-    paired,
-)
+from metatrail.orchestrator.report.analysis import Comparison, Outcome, edges
 from metatrail.orchestrator.report.drawing.charts import Axis, Chart, Mark, Series
 from metatrail.orchestrator.report.drawing.templating import colour
+from metatrail.orchestrator.report.estimates import Estimate, mean, paired
 from metatrail.orchestrator.report.tables import METRIC_NAMES
 from metatrail.orchestrator.storage.schema import Embedding, Range, Study, Trial, Value
 

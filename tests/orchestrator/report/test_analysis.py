@@ -5,14 +5,8 @@ import pytest
 from scipy import stats
 from stored_sweep import spec_of, trial_of
 
-from metatrail.orchestrator.report.analysis import (
-    BySeed,
-    edges,
-    interval,
-    over_seeds,
-    paired,
-    ranks,
-)
+from metatrail.orchestrator.report.analysis import edges
+from metatrail.orchestrator.report.estimates import BySeed, interval, over_seeds, paired, ranks
 from metatrail.orchestrator.storage.schema import Range, Study
 
 
