@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from metatrail.algorithms.engine.replay.recorded_steps import BRANCH_AFTER
+
 Run = Callable[[], dict[str, Tensor]]
 """Does the work once, and returns results that show whether two codes did the same work."""
 
@@ -59,7 +61,7 @@ def interleaved(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     """Median times. The runs take turns, so that a change in the machine's load hits all alike."""
     first = {name: [seconds(run)] for name, run in runs.items()}
     ours = first.get("ours")
-    calls = 3 if torch.cuda.is_initialized() else WARM_UP_CALLS
+    calls = BRANCH_AFTER + 2 if torch.cuda.is_initialized() else WARM_UP_CALLS
     while ours and sum(ours) < WARM_UP_SECONDS and len(ours) < calls:
         ours.append(seconds(runs["ours"]))
     times = [[seconds(run) for run in runs.values()] for _ in range(rounds)]

@@ -6,6 +6,7 @@ import multiprocessing
 import time
 import warnings
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from every_learner import BODIES, KEY, WAYS, batch, learners, logits, network_fo
 from every_learner import with_dropout as dropout
 
 from metatrail.algorithms import gpu
-from metatrail.algorithms.core import Episodes, HostPool, Task
+from metatrail.algorithms.core import Episodes, HostPool, Task, seeded
 from metatrail.algorithms.engine.chunks import GPU_POSITIONS, room
 from metatrail.algorithms.engine.replay import recorded_steps
 from metatrail.algorithms.engine.replay.turns import turns
@@ -49,6 +50,9 @@ def learner_agrees(name):
             network = replace(network, body=dropout)
         replayed = logits(kind, network)
         recorded += sum(bool(each.replay) for each in REPLAYER.kinds.values())
+        gpu.forget_recordings()
+        with mock.patch.object(recorded_steps, "BRANCH_AFTER", 1):
+            assert torch.equal(logits(kind, network), replayed), f"{body}: branches differ"
         gpu.forget_recordings()
         REPLAYER.patience = -1
         plain, REPLAYER.patience = logits(kind, network), 1
@@ -91,6 +95,26 @@ def faulty_recordings_are_not_used():
         assert any("without a recording" in str(each.message) for each in told)
     assert three_steps(objectives.plain).replay
     return "a read-back and a wrong replay both warn, and take the plain path"
+
+
+def branches_change_no_bit():
+    """Over enough steps for a race between streams to show."""
+    network = replace(network_for("module", "cuda"), body=dropout)
+    learner, states, recordings = small(MAML, network), [], []
+    for after in (-1, 2):
+        gpu.forget_recordings()
+        state, used = learner.init(KEY), set()
+        with mock.patch.object(recorded_steps, "BRANCH_AFTER", after):
+            for key in (KEY / step for step in range(300)):
+                drawn = Episodes(batch(network, key / 0, 2), batch(network, key / 1, 2))
+                with seeded(key):
+                    state, _ = learner.learn(state, drawn, key)
+                used |= {each.replay for each in REPLAYER.kinds.values() if each.replay}
+        states.append(state["weights"])
+        recordings.append(len(used))
+    assert recordings == [1, 2], recordings
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    return "300 second-order steps of a module with dropout"
 
 
 def evicted_recordings_are_freed():
@@ -192,4 +216,4 @@ SHARING = [
     data_may_stay_on_the_host,
     a_full_card_takes_smaller_pieces,
 ]
-ALONE = [neighbours_are_not_charged]
+ALONE = [branches_change_no_bit, neighbours_are_not_charged]

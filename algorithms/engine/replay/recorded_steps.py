@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from metatrail.algorithms.core import generators_restored
-from metatrail.algorithms.engine.replay.recorders import Flat, Recorder
+from metatrail.algorithms.engine.replay.recorders import CudaRecorder, Flat, Recorder
 from metatrail.algorithms.options import marked
 
 KEPT = 24  # an OSML task cycles through about 8 steps; each growth of its graph retires one
+BRANCH_AFTER = 300  # calls, which on a GPU take about as long as the search for branches does
 
 Outline = tuple[Any, ...]
 """A value without its tensors and rates: hashable, and enough to put it together again."""
@@ -63,6 +64,9 @@ class Replayer:
                 raise
             except (RuntimeError, TypeError, AttributeError) as error:
                 warnings.warn(f"A step runs slowly, without a recording: {error}", stacklevel=2)
+        if kind.calls == BRANCH_AFTER and kind.replay and isinstance(self.record, CudaRecorder):
+            examples = [x.detach().clone() for x in inputs]
+            kind.replay = self.record.branched(kind.flat, kind.replay, examples)
         kind.calls += 1
         if not (kind.replay or inputs[0].is_cpu):  # a GPU sums an unaligned view in another order
             inputs = [x.clone() if x.storage_offset() else x for x in inputs]

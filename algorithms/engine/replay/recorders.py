@@ -1,6 +1,7 @@
 """Two ways to record the kernels of a pure function of tensors, and to run them without Python."""
 
 import operator
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,10 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from metatrail.algorithms.core import generators_restored
+from metatrail.algorithms.engine.replay.branches import OnStreams, Schedule
 from metatrail.algorithms.engine.replay.threads import Threaded
 from metatrail.algorithms.engine.replay.turns import turns
 
 READS_BACK = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+LANES = 8  # each stream costs a workspace of cuBLAS
+# Four processes may share a card. One that holds at most the first share of it may try branches,
+# which takes as much again for a moment; it keeps them if it then holds at most the second.
+MOST_TO_TRY, MOST_TO_KEEP = 1 / 8, 1 / 6
 
 Flat = Callable[..., Sequence[Tensor]]
 """Tensors in, tensors out."""
@@ -104,6 +110,7 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self.stream: torch.cuda.Stream | None = None
+        self.lanes: list[torch.cuda.Stream] = []
         self.graphs = WeakSet[torch.cuda.CUDAGraph]()  # their memory lasts as long as any of them
 
     def __call__(self, function: Flat, examples: list[Tensor]) -> Flat:
@@ -123,6 +130,29 @@ class CudaRecorder:
 
         if not self.agrees(replay(*examples), expected):
             raise RuntimeError("its recording gives other results")
+        return replay
+
+    def branched(self, function: Flat, replay: Flat, examples: list[Tensor]) -> Flat:
+        """A recording with parallel branches, if that fits, is faster and changes no bit."""
+        card = torch.cuda.get_device_properties().total_memory
+        torch.cuda.empty_cache()
+        if torch.cuda.memory_reserved() > MOST_TO_TRY * card:
+            return replay
+        with suppress(RuntimeError):  # such as a lack of memory; the step goes on as it was
+            with generators_restored(), Tape(examples) as tape:
+                results = function(*examples)
+            schedule = Schedule(tape.module(results), LANES)
+            with generators_restored(), torch.no_grad():
+                schedule.run(*examples)
+            torch.cuda.empty_cache()
+            if torch.cuda.memory_reserved() + schedule.allocated > MOST_TO_KEEP * card:
+                return replay
+            self.lanes = self.lanes or [torch.cuda.Stream() for _ in range(LANES)]
+            with generators_restored():
+                branched = self(OnStreams(schedule, self.lanes), examples)
+            (before, expected), (now, found) = (_timed(x, examples) for x in (replay, branched))
+            if now < before and all(map(torch.equal, found, expected)):
+                return branched
         return replay
 
     def agrees(self, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -157,3 +187,14 @@ class CudaRecorder:
                 torch._C._cuda_clearCublasWorkspaces()
         self.graphs.add(graph)
         return graph.replay, results
+
+
+def _timed(replay: Flat, inputs: list[Tensor]) -> tuple[float, Sequence[Tensor]]:
+    seconds = []
+    with turns.turn(), generators_restored():
+        for _ in range(3):
+            torch.cuda.synchronize()
+            started, results = time.perf_counter(), replay(*inputs)
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - started)
+    return min(seconds), results
