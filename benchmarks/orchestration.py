@@ -102,9 +102,12 @@ def scale(device: str) -> Iterator[Row]:
 
 
 def overhead(device: str) -> Iterator[Row]:
-    """Eight trials and two seeds that each sleep for a minute, on two workers. None is stopped."""
-    settings = ["training.steps=120", "learner.sleeper.seconds=0.5", "search.keep=1.0"]
-    settings += ["search.trials=8", "seeds=2", "workers=2"]
+    """Eight trials and two seeds that each sleep for a minute, on two workers.
+
+    None is stopped, and none waits for another's score, as those of a climb do.
+    """
+    settings = ["training.steps=120", "learner.sleeper.seconds=0.5", "seeds=2", "workers=2"]
+    settings += ["search=sobol", "search.trials=8", "search.rungs=[]"]
     with tempfile.TemporaryDirectory() as out:
         cost = run(METATRAIL, *SLEEPING, *settings, f"out={out}")
         trials = [json.loads(path.read_bytes()) for path in Path(out).glob("trials/*/trial.json")]
